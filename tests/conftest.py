@@ -1,0 +1,59 @@
+import gc
+
+import numpy as np
+import pytest
+import torch
+from fastai.vision.all import ImageDataLoaders, accuracy, set_seed, vision_learner
+from fastprogress import fastprogress
+from PIL import Image
+
+from fastai_memrecover.autocast import AutocastState
+from fastai_memrecover.demo import small_resnet
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_process():
+    "Small models run best on one thread, and a collection need not walk what the imports made."
+    torch.set_num_threads(1)
+    fastprogress.NO_BAR = True
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    "Many tests show stock fastai failing, which leaves autocast entered."
+    monkeypatch.chdir(tmp_path)
+    autocast = AutocastState(torch.device("cpu"))
+    yield
+    autocast.restore()
+
+
+@pytest.fixture(scope="session")
+def image_folder(tmp_path_factory):
+    folder, generator = tmp_path_factory.mktemp("images"), np.random.default_rng(0)
+    for index in range(44):
+        (folder / "ab"[index % 2]).mkdir(exist_ok=True)
+        pixels = generator.integers(256, size=(16, 16, 3), dtype="uint8")
+        Image.fromarray(pixels).save(folder / "ab"[index % 2] / f"{index}.png")
+    return folder
+
+
+@pytest.fixture
+def image_learner(image_folder):
+    "Makes a seeded `vision_learner` on image files."
+
+    def make(batch_tfms=None, device="cpu", **kwargs):
+        set_seed(0)
+        dls = ImageDataLoaders.from_folder(
+            image_folder, valid_pct=0.28, seed=0, bs=8, num_workers=0, batch_tfms=batch_tfms, device=device
+        )
+        return vision_learner(dls, small_resnet, pretrained=False, path=".", metrics=accuracy, **kwargs)
+
+    return make

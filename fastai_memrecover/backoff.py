@@ -7,6 +7,7 @@ __all__ = ['OOMBackoff']
 
 # %% ../nbs/51_backoff.ipynb #8f08f423
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -91,7 +92,9 @@ class OOMBackoff(Guard):
 
     def _make_room(self) -> bool:
         "Whether freeing old tracebacks and garbage gave enough room to try the same plan again."
-        return cure_earlier_failures(collect=True).freed_mib * MIB > 0.05 * room(device_of(self.learn))
+        with suppress(MemoryError):  # The search takes a little of the host's memory itself
+            return cure_earlier_failures(collect=True).freed_mib * MIB > 0.05 * room(device_of(self.learn))
+        return False
 
     def _finish(self) -> None:
         if (retry := self._retry) is None or retry.done:
@@ -102,7 +105,9 @@ class OOMBackoff(Guard):
         learn, phase, plan, size = self.learn, self._phase(), retry.plan, input_size(self.learn.xb)
         last, last_size = self._announced.get(phase, (Plan(), 0))
         # A short last batch has a plan of its own, which is no news unless it changes results further.
-        if retry.failures or (plan.summary != last.summary and (size >= last_size or plan.effect > last.effect)):
+        if plan.summary == last.summary and (plan.regions or not retry.failures):
+            self._announced[phase] = plan, max(size, last_size)
+        elif retry.failures or size >= last_size or plan.effect > last.effect:
             self._announced[phase] = plan, size
             self.record(Change(phase, learn.epoch, learn.iter, plan.summary, plan.effect, plan.pieces, retry.failures))
             say(learn, str(self.history[-1]))

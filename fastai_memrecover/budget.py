@@ -7,6 +7,7 @@ __all__ = ['Budget']
 
 # %% ../nbs/34_budget.ipynb #433ec358
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -33,7 +34,8 @@ class Budget:
         self.room = 1.0
         self._failures: dict[int, _Failure] = {}  # The smallest in each tier
         self._doubted: dict[int, _Failure] = {}  # Set aside, to see whether they still hold
-        self._streak = self._successes = self._trials = 0
+        self._streak = Counter[int]()  # The failures in each tier since the last success
+        self._successes = self._trials = 0
 
     def observe(self, room: float) -> None:
         "Take a new reading of the room. Small changes are ignored, so that the plan does not flutter."
@@ -62,17 +64,19 @@ class Budget:
     def failed(self, plan: Plan) -> None:
         "Learn that `plan` ran out of memory."
         share = plan.need / self.room
-        self._streak, self._successes = self._streak + 1, 0
+        self._streak[plan.tier] += 1
+        self._successes = 0
         if self._doubted:
             self._failures, self._doubted, self._trials = self._doubted, {}, self._trials + 1
-        elif share >= _EXPLAINED or self._streak > 1:  # An unexplained failure gets a second chance
+        elif share >= _EXPLAINED or self._streak.total() > 1:  # An unexplained failure gets a second chance
             # Steps grow, to end soon, except where too small a piece would cost accuracy.
-            step = 1 if plan.effect >= Effect.SPATIAL_BATCHNORM else _MARGIN ** max(1, self._streak - 1)
+            step = 1 if plan.effect >= Effect.SPATIAL_BATCHNORM else _MARGIN ** max(1, self._streak[plan.tier] - 1)
             self._failures[plan.tier] = _Failure(share, share * step)
 
     def succeeded(self, plan: Plan) -> None:
         "Learn that `plan` fitted. After enough of that, doubt the old failures, ever less often if they still hold."
-        self._streak, self._successes = 0, self._successes + 1
+        self._streak.clear()
+        self._successes += 1
         if any(plan.need / self.room >= failure.share for failure in self._doubted.values()):
             self._doubted, self._trials = {}, 0
         explained = all(failure.share >= _EXPLAINED for failure in self._failures.values())

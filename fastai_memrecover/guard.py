@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import takewhile
 from traceback import walk_stack, walk_tb
 from types import FrameType
 from typing import Any, NamedTuple
@@ -62,8 +63,8 @@ def _stop_workers(error: BaseException) -> None:
 
 def _close_opened_contexts(entry: FrameType) -> None:
     "`ContextManagers` does not leave the contexts that it has entered when a later one fails."
-    for frame, _ in walk_stack(sys._getframe()):
-        if frame.f_code is ContextManagers.__enter__.__code__ and frame.f_back is entry:
+    for frame, _ in takewhile(lambda step: step[0] is not entry, list(walk_stack(sys._getframe()))):
+        if frame.f_code is ContextManagers.__enter__.__code__:
             frame.f_locals["self"].stack.close()
 
 # %% ../nbs/44_guard.ipynb #42a854cc

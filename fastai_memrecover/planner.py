@@ -23,7 +23,7 @@ from .plans import Ladder, Plan
 from .probe import probe
 from .recompute import Block, Recomputation
 from .regions import Region, Router, Span
-from .rehearsal import batch_size, can_take_items, two_items
+from .rehearsal import batch_size, can_take_items, two_items, uncompiled
 from .split import Layout, run_in_pieces
 from .survey import Call, Survey, input_size, survey_model
 
@@ -142,7 +142,7 @@ class Planner:
 
         forward = Router(model, self._device, self._observers(), treat).forward(plan.regions)
         try:
-            with torch.compiler.set_stance("force_eager"), ExitStack() as waiting:
+            with uncompiled(), ExitStack() as waiting:
                 waiting.enter_context(forwards_replaced({model: once}))
                 yield
         finally:

@@ -7,7 +7,8 @@ __all__ = ['probe']
 
 # %% ../nbs/31_probe.ipynb #61bd9c45
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, MutableSequence
+from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
@@ -32,9 +33,11 @@ def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> b
         return True
     if isinstance(first, Tensor):
         return isinstance(second, Tensor) and equal(first, second)
+    if is_dataclass(first):
+        first, second = ([getattr(each, field.name) for field in fields(each)] for each in (first, second))
     if isinstance(first, Mapping):
         return first.keys() == second.keys() and all(_same(first[key], second[key], equal) for key in first)
-    if isinstance(first, (list, tuple)):
+    if isinstance(first, (MutableSequence, tuple)):
         return len(first) == len(second) and all(_same(a, b, equal) for a, b in zip(first, second, strict=True))
     return bool(np.all(first == second))
 

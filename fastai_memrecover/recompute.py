@@ -154,6 +154,7 @@ class Recomputation:
         if len(remade) != len(self._shapes):
             raise NotRepeatable(block.label)
         self._remade = dict(enumerate(remade))
+        remade.clear()  # The second pass's graph holds `keep`, and the model may hold a part of that graph
 
     def _run_again(self, keep: _Keeper, args: tuple, kwargs: dict) -> None:
         with torch.enable_grad(), self._autocast.applied(), _kept_by(keep, repeating=True):

@@ -23,7 +23,7 @@ from .tracebacks import release
 from .undo import Undo
 
 # %% ../nbs/37_retry.ipynb #dbabf8ca
-_UNCERTAIN_RETRIES = 3  # For errors that may have nothing to do with memory, and for failures while planning
+_UNCERTAIN_RETRIES = 3  # After errors that may not be about memory, while planning, and with no plan left
 
 
 class NothingFits(Exception):
@@ -95,9 +95,11 @@ class Retry:
         plan = self.planner.choose(self._model, self._inputs, free, self._exact)
         if self.planner.take_rehearsed():
             undo.restore()
-        if plan is None and self.failures:
-            self._give_up()
-        self.plan = plan or Plan()
+        if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
+            self._uncertain += 1
+            if self._uncertain >= _UNCERTAIN_RETRIES:
+                self._give_up()
+        self.plan = plan or self.plan
         if self.plan.pieces > 1:
             undo.gradients.drop_zeros()
 

@@ -79,4 +79,4 @@ def release_all(errors: Iterable[BaseException]) -> None:
 
 def current_shell() -> Any:
     "The running IPython shell, or None. Never imports IPython."
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return ipython.get_ipython() if (ipython := sys.modules.get("IPython")) else None

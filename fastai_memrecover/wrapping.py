@@ -115,6 +115,7 @@ class WrappingCallback(Callback):
         "Take away what `cb` installed, and give a remaining twin its name back."
         learn = remove_cb(cb)
         if isinstance(cb, WrappingCallback):
+            self.learn = None  # It may be gone already, and have been reached through an old wrapper
             _install(learn, attached(learn))
         return learn
 

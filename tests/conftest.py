@@ -3,12 +3,12 @@ import gc
 import numpy as np
 import pytest
 import torch
-from fastai.vision.all import ImageDataLoaders, accuracy, set_seed, vision_learner
+from fastai.vision.all import ConvLayer, ImageDataLoaders, ResBlock, accuracy, nn, set_seed, vision_learner
 from fastprogress import fastprogress
 from PIL import Image
 
+from fastai_memrecover import free_memory
 from fastai_memrecover.autocast import AutocastState
-from fastai_memrecover.demo import small_resnet
 
 
 def pytest_collection_modifyitems(items):
@@ -27,10 +27,12 @@ def quick_process():
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
     "Many tests show stock fastai failing, which leaves autocast entered."
     monkeypatch.chdir(tmp_path)
     autocast = AutocastState(torch.device("cpu"))
+    if request.node.get_closest_marker("cuda"):
+        free_memory()
     yield
     autocast.restore()
 
@@ -54,6 +56,10 @@ def image_learner(image_folder):
         dls = ImageDataLoaders.from_folder(
             image_folder, valid_pct=0.28, seed=0, bs=8, num_workers=0, batch_tfms=batch_tfms, device=device
         )
-        return vision_learner(dls, small_resnet, pretrained=False, path=".", metrics=accuracy, **kwargs)
+
+        def arch(pretrained=False):
+            return nn.Sequential(ConvLayer(3, 8), *(ResBlock(1, 8, 8) for _ in range(4)), nn.AdaptiveAvgPool2d(1))
+
+        return vision_learner(dls, arch, pretrained=False, path=".", metrics=accuracy, **kwargs)
 
     return make

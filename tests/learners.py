@@ -6,7 +6,6 @@ from fastai.callback.all import ProgressCallback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.layers import ConvLayer, Flatten, NormType, ResBlock
 from fastai.learner import AvgSmoothLoss, Learner
-from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
 from torch import nn
@@ -59,7 +58,7 @@ def make_learner(model=resnet, data=images, bs=16, items=(48, 20), dtype=torch.f
     train, valid = (list(zip(*each, strict=True)) for each in columns)
     dls = DataLoaders(TfmdDL(train, bs, shuffle=True, num_workers=0), TfmdDL(valid, bs, num_workers=0), device=device)
     dls.n_inp = len(columns[0]) - 1
-    kwargs = {"loss_func": CrossEntropyLossFlat(), "metrics": accuracy, "lr": 1e-2, **kwargs}
+    kwargs = {"loss_func": nn.CrossEntropyLoss(), "metrics": accuracy, "lr": 1e-2, **kwargs}
     learn = Learner(dls, model().to(dtype), **kwargs).remove_cb(ProgressCallback)
     learn.recorder.smooth_loss, learn.logger = SmoothLoss(), lambda row: None
     return learn

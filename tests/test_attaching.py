@@ -100,14 +100,14 @@ def test_a_copied_learner_recovers_on_its_own(duplicate):
 
 
 def test_exports_load_without_this_package(image_learner):
-    class Export(Callback):
+    class ExportMidFit(Callback):
         def after_train(self):
             with self.learn.removed_cbs(self) as learn:
                 learn.export("during.pkl")
 
     learn = image_learner(cbs=CALLBACKS)
     learn.fit(1, cbs=[FailOnce("backward", [0], times=2)])
-    learn.fit(1, cbs=Export)
+    learn.fit(1, cbs=ExportMidFit)
     learn.export("after.pkl")
     assert learn.oom_backoff.history and "_step" in vars(learn)
     run_python(f"""

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.callback.all import BnFreeze, Callback, CutMix, GradientAccumulation, GradientClip, MixUp
-from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropyFlat
+from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, OptimWrapper
 from fastai.torch_core import params
 
@@ -35,10 +35,10 @@ def in_place(pred, target):
 @pytest.mark.parametrize(
     "loss",
     [
-        CrossEntropyLossFlat(weight=torch.tensor([0.1, 1, 7], dtype=torch.float64)),
-        CrossEntropyLossFlat(ignore_index=1),
-        CrossEntropyLossFlat(reduction="sum"),
-        LabelSmoothingCrossEntropyFlat(),
+        torch.nn.CrossEntropyLoss(weight=torch.tensor([0.1, 1, 7], dtype=torch.float64)),
+        torch.nn.CrossEntropyLoss(ignore_index=1),
+        torch.nn.CrossEntropyLoss(reduction="sum"),
+        torch.nn.CrossEntropyLoss(label_smoothing=0.1),
         contrastive,
         batch_dice,
         in_place,
@@ -60,8 +60,10 @@ def test_a_piece_with_only_ignored_targets():
 
 @pytest.mark.parametrize("mix", [MixUp, CutMix])
 def test_mixing_draws_once(mix):
-    # CutMix weighs its loss with a float32 number, which `lerp` refuses beside float64.
-    check_with_failures(cramped(cbs=lambda: [mix()], dtype=torch.float32), tolerance=1e-4)
+    # fastai's flattened losses, which the mixing needs, work in float32.
+    check_with_failures(
+        cramped(cbs=lambda: [mix()], dtype=torch.float32, loss_func=CrossEntropyLossFlat()), tolerance=1e-4
+    )
 
 
 def stack():
@@ -148,4 +150,4 @@ def test_autocast_is_as_the_first_attempt_found_it(where):
         return make_learner(lambda: resnet(3), dtype=torch.float32, cbs=cbs)
 
     learn = check_with_failures(make, tolerance=0)
-    assert "recomputing" in learn.oom_backoff.history[0].plan
+    assert "recomputing" in learn.oom_backoff.history[-1].plan

@@ -104,7 +104,7 @@ def test_recurrent_state_is_recomputed_from_where_it_was():
     def tokens(count):
         return torch.randint(3, (count, 6)), torch.randint(3, (count,))
 
-    check_on_small_card(0.65, lambda: make_learner(Tagger, tokens))
+    check_on_small_card(0.65, lambda: make_learner(Tagger, tokens, bs=64, items=(128, 8)))
 
 
 def test_a_block_that_reads_outside_state_is_left_whole():

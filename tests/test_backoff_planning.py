@@ -178,7 +178,7 @@ def test_one_item_that_can_never_fit_ends_quickly_and_leaves_a_usable_learner():
     learn = make_learner(lambda: Cramped(resnet(2), lambda _: attempts.append(1) or 0), cbs=OOMBackoff)
     with pytest.raises(torch.OutOfMemoryError, match=r"training batch 0, of shape \(16, 3, 8, 8\).* Try ") as caught:
         fit(learn)
-    assert "Tried to allocate" in str(caught.value.__cause__) and len(attempts) <= 8
+    assert "Tried to allocate" in str(caught.value.__cause__) and len(attempts) <= 12
     learn.model.room, learn.dls = stock.model.room, make_learner().dls
     fit(learn)
     assert_same(learn, stock)
@@ -211,7 +211,7 @@ def test_bad_arguments_are_refused_at_construction(arguments):
 def test_a_message_gets_a_line_of_its_own_in_a_terminal(monkeypatch):
     monkeypatch.setattr(fastprogress, "NO_BAR", False)
     monkeypatch.setattr("sys.stdout", terminal := io.StringIO(newline=""))
-    learn = make_learner(lambda: Cramped(convnet(), lambda module: 5 if module.training else 99), items=(39, 16))
+    learn = make_learner(lambda: Cramped(convnet(), lambda module: 5 if module.training else 99), items=(32, 16))
     learn.fit(2, cbs=[ProgressCallback, backoff := OOMBackoff()])
 
     def shown(line):

@@ -33,12 +33,12 @@ def activation_mib(learn):
     return sum(tensor.nbytes for tensor in saved.values()) / 2**20
 
 
-def train_under_limit(model, share):
+def train_under_limit(model, size, share):
     torch.set_num_threads(1)
 
     def make():
         return make_learner(
-            model, lambda n: (torch.randn(n, 3, 24, 24), torch.randint(3, (n,))), bs=64, items=(192, 64)
+            model, lambda n: (torch.randn(n, 3, size, size), torch.randint(3, (n,))), bs=64, items=(192, 32)
         )
 
     room = share * activation_mib(make())
@@ -54,6 +54,6 @@ def train_under_limit(model, share):
     return learn.oom_backoff.history
 
 
-@pytest.mark.parametrize("model, share", [(batchnorm_resnet, 0.4), (without_batchnorm, 0.15)])
-def test_the_same_training_under_a_real_limit(model, share):
-    assert in_child_process(train_under_limit, model, share)[0].failed_attempts >= 1
+@pytest.mark.parametrize("model, size, share", [(batchnorm_resnet, 20, 0.4), (without_batchnorm, 40, 0.15)])
+def test_the_same_training_under_a_real_limit(model, size, share):
+    assert in_child_process(train_under_limit, model, size, share)[0].failed_attempts >= 1

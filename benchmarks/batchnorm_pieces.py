@@ -4,13 +4,12 @@ Training piece by piece would take hours, so each BatchNorm normalises all the p
 checks that this is the training that the package does.
 """
 
-import itertools
-import multiprocessing
 import statistics
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import default_device
 from torch import nn
 
 from fastai_memrecover.recompute import Block
@@ -52,7 +51,7 @@ def check_against_the_package():
 
 def accuracy(kind, size, seed):
     torch.set_num_threads(1)
-    learn = fashion_learner(seed, BS)
+    learn = fashion_learner(seed, BS, default_device())
     if size < BS:
         force_pieces(learn.model, KINDS[kind], size)
     learn.fit_one_cycle(EPOCHS, 3e-3)
@@ -61,14 +60,11 @@ def accuracy(kind, size, seed):
 
 if __name__ == "__main__":
     check_against_the_package()
-    cases = [
-        ("body", BS),
-        *itertools.product(["body"], (16, 4, 2)),
-        *itertools.product(["body and head"], (16, 8, 4, 2)),
-    ]
-    with multiprocessing.get_context("spawn").Pool(12) as pool:
-        scores = pool.starmap(accuracy, [(*case, seed) for case in cases for seed in SEEDS], chunksize=1)
+    cases = [("body", BS), ("body", 4), ("body", 2), ("body and head", 4), ("body and head", 8)]
+    cases += [("body and head", 2), ("body and head", 16), ("body", 16)]
     print("| In pieces | Items in a piece | Accuracy, % | Seeds |\n|---|---|---|---|")
-    for index, (kind, size) in enumerate(cases):
-        runs = scores[index * len(SEEDS) :][: len(SEEDS)]
-        print(f"| {kind} | {size} | {statistics.mean(runs):.2f} | {', '.join(f'{run:.2f}' for run in runs)} |")
+    for kind, size in cases:
+        runs = [accuracy(kind, size, seed) for seed in SEEDS]
+        print(
+            f"| {kind} | {size} | {statistics.mean(runs):.2f} | {', '.join(f'{run:.2f}' for run in runs)} |", flush=True
+        )

@@ -41,10 +41,10 @@ class Shuffled(Batches):
 def fashion_learner(seed, bs, device="cuda", **kwargs):
     "A small ResNet with the head of a `vision_learner`."
     set_seed(seed)
-    body = nn.Sequential(ConvLayer(1, 32), ResBlock(1, 32, 64, stride=2), ResBlock(1, 64, 128, stride=2))
+    body = nn.Sequential(ConvLayer(1, 16), ResBlock(1, 16, 32, stride=2), ResBlock(1, 32, 64, stride=2))
     valid = zip(*(column.split(1000) for column in read("t10k", device)), strict=True)
     learn = quiet_learner(
-        [], valid, nn.Sequential(body, create_head(128, 10, ps=0.25)), device, metrics=accuracy, **kwargs
+        [], valid, nn.Sequential(body, create_head(64, 10, lin_ftrs=[128], ps=0.25)), device, metrics=accuracy, **kwargs
     )
     learn.dls.train = Shuffled(read("train", device), bs)
     return learn

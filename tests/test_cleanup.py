@@ -217,8 +217,8 @@ def test_after_another_error_the_batch_stays_until_the_memory_is_needed(need):
     )
     with pytest.raises(ValueError):
         learn.fit(1)
-    frames = traceback.walk_tb(getattr(learn, "raise").error.__traceback__)
-    assert learn.x.shape == (16, 6) and any("b" in frame.f_locals for frame, _ in frames)
+    assert learn.x.shape == (16, 6)
+    assert any("b" in frame.f_locals for frame, _ in traceback.walk_tb(learn.cbs[-1].error.__traceback__.tb_next))
     need()
     assert learn.watch.alive() == [False, False]
 
@@ -258,6 +258,8 @@ def test_loader_workers_end_after_an_error_in_one(cbs):
     with pytest.raises(ZeroDivisionError) as caught:
         learn.fit(1, cbs=cbs)
     assert len(set(multiprocessing.active_children()) - others) == (0 if cbs else 2) and caught.traceback
+    del caught
+    free_memory()  # Or the next test would fork copies of these
 
 
 def test_a_repair_that_fails_hides_neither_the_error_nor_the_other_repairs(capsys):

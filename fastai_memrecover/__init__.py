@@ -4,9 +4,11 @@ __version__ = "0.1.0"
 
 from fastai_memrecover.backoff import OOMBackoff
 from fastai_memrecover.cleanup import CleanUpUnhandledException
+from fastai_memrecover.conversion import convert_to_half
 from fastai_memrecover.device import limit_memory
 from fastai_memrecover.extension import load_ipython_extension as load_ipython_extension
 from fastai_memrecover.extension import unload_ipython_extension as unload_ipython_extension
 from fastai_memrecover.freeing import free_memory
+from fastai_memrecover.half import HalfPrecision
 
-__all__ = ["CleanUpUnhandledException", "OOMBackoff", "free_memory", "limit_memory"]
+__all__ = ["CleanUpUnhandledException", "HalfPrecision", "OOMBackoff", "convert_to_half", "free_memory", "limit_memory"]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .hooks import HookKey, forwards_replaced
+from .hooks import Around, HookKey, forwards_replaced
 from .recompute import Block
 
 # %% ../nbs/30_regions.ipynb #9203d25b
@@ -64,7 +64,9 @@ class Router:
         return {
             self._modules[name]: self._treated(group[0])
             if group[0].span.stop is None
-            else self._chain(Span(name, 0, len(self._modules[name])), group)
+            else Around.with_core(
+                self._modules[name].forward, self._chain(Span(name, 0, len(self._modules[name])), group)
+            )
             for name, group in by_module.items()
         }
 

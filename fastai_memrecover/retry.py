@@ -52,7 +52,6 @@ class Retry:
         self,
         attempt: Callable[[], Any],  # Calls the model, and calls `finish` once it may no longer be undone
         remember: Callable[[], Undo],
-        forget: Callable[[], None],  # Drops what a failed attempt left outside the model
         make_room: Callable[[], bool],  # Frees memory held by something else, and says whether there was any
     ) -> None:
         "Call `attempt` until it succeeds. Raises `NothingFits`, or an error that using less memory cannot cure."
@@ -72,7 +71,6 @@ class Retry:
                 error = caught
             raisers = hooks_that_raised(error, self._model)
             release(error)
-            forget()
             self._restore(error, raisers)
             if isinstance(error, NotRepeatable) and self.planner:
                 self.planner.not_repeatable(error.label)

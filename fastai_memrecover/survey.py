@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -19,9 +19,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .batchnorm import uses_batch_statistics
-from .hooks import HookKey, forwards_replaced, hook_keys, hooks_intercepted
+from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from .nested import tensors_in, versions
-from .rehearsal import Rehearsal, storage_of
+from .rehearsal import Rehearsal, storages_in
 from .state import RandomState
 
 # %% ../nbs/25_survey.ipynb #66a19f6b
@@ -82,32 +82,27 @@ class _Surveyor(Rehearsal):
         super().__init__(model, device)
         self.stack, self.fixed, self.acting = [Call("")], 0, set[HookKey]()
         self._makers: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # Of the storages not yet counted as saved
-        self._from_batch = WeakSet(self._storages_in(inputs))
-
-    @staticmethod
-    def _storages_in(tree: Any) -> set[torch.UntypedStorage]:
-        return {storage for storage in map(storage_of, tensors_in(tree)) if storage is not None}
+        self._from_batch = WeakSet(storages_in(inputs))
 
     def _bytes(self, tree: Any) -> int:
-        return sum(storage.nbytes() for storage in self._storages_in(tree) if storage in self._from_batch)
+        return sum(storage.nbytes() for storage in storages_in(tree) if storage in self._from_batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         call, read = self.stack[-1], self._bytes((args, kwargs))
-        made = self._storages_in(result) - self._storages_in((args, kwargs))
+        made = storages_in(result) - storages_in((args, kwargs))
         self._makers.update(dict.fromkeys(made, call))
         if read:
-            self._from_batch.update(self._storages_in(result))
+            self._from_batch.update(storages_in(result))
             written = self._bytes(result)
             call.working = max(call.working, read + written + max(read, written) if made else 0)
         return result
 
     def count_saved(self, tensor: Tensor) -> None:
-        storage = storage_of(tensor)
-        if storage is not None and (maker := self._makers.pop(storage, None)):
-            if storage in self._from_batch:
+        for storage in storages_in(tensor):
+            if (maker := self._makers.pop(storage, None)) and storage in self._from_batch:
                 maker.own += storage.nbytes()
-            else:
+            elif maker:
                 self.fixed += storage.nbytes()
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -124,7 +119,10 @@ class _Surveyor(Rehearsal):
         call.writes_input = versions((args, kwargs)) != writes
         called = {self.model.get_submodule(inner.name) for inner in call.walk()}
         call.contained = self.weights_written(module) == weights and called <= set(module.modules())
-        if isinstance(module, nn.Sequential) and getattr(forward, "__func__", None) is nn.Sequential.forward:
+        if (
+            isinstance(module, nn.Sequential)
+            and getattr(Around.core_of(forward), "__func__", None) is nn.Sequential.forward
+        ):
             call.chained = len(call.children) == len(module) > 0
         if uses_batch_statistics(module):
             call.effect = Effect.SPATIAL_BATCHNORM if output[0, 0].numel() > 1 else Effect.FLAT_BATCHNORM
@@ -150,14 +148,9 @@ def survey_model(model: nn.Module, inputs: tuple, device: torch.device) -> Surve
     "Measure `model(*inputs)` in the current grad and autocast modes. Needs only the memory of inference."
     modules, surveyor = dict(model.named_modules()), _Surveyor(model, device, inputs)
     hooks = set(hook_keys(modules))
-    recorders = {
-        module: partial(surveyor.record_call, name, module, module.forward)
-        for name, module in modules.items()
-        if hasattr(module, "forward")  # A scripted container has none
-    }
     with (
         surveyor.running(),
-        forwards_replaced(recorders),
+        forwards_wrapped(model, surveyor.record_call),
         hooks_intercepted(modules, hooks, surveyor.record_hook),
         saved_tensors_hooks(surveyor.count_saved, _never_unpacked),
     ):

@@ -16,14 +16,18 @@ from fastai.learner import Learner
 from fastcore.foundation import L
 
 # %% ../nbs/40_wrapping.ipynb #06b8e772
-_WRAPPED = {
-    "around_stage": "_with_events",  # A fit, an epoch, a batch, ..., with its `before_` and `after_` events
-    "around_event": "_call_one",
-    "around_batch": "_do_one_batch",  # From the forward pass to `zero_grad`
-    "around_step": "_step",
-    "around_export": "export",
-    "around_added_cbs": "added_cbs",
-    "around_remove_cb": "remove_cb",
+_WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, from the inside out
+    "_with_events": ["around_stage"],  # A fit, an epoch, a batch, ..., with its `before_` and `after_` events
+    "_call_one": ["around_event"],
+    "one_batch": ["around_one_batch"],
+    "_do_one_batch": ["around_batch"],  # From the forward pass to `zero_grad`
+    "_backward": ["around_backward"],
+    "_step": ["around_update", "around_step"],
+    "save": ["around_file"],
+    "load": ["around_file"],
+    "export": ["around_export", "around_file"],
+    "added_cbs": ["around_added_cbs"],
+    "remove_cb": ["around_remove_cb"],
 }
 _EVENTS = [name for name in vars(event) if name.startswith(("before_", "after_"))]
 
@@ -55,14 +59,15 @@ def _first_with_each_version(callbacks: list, method: str) -> list:
 
 def _install(learn: Learner, callbacks: list) -> None:
     attributes = vars(learn)
-    for method, name in _WRAPPED.items():
+    for name, methods in _WRAPPED.items():
         inner = attributes.pop(name, None)
         while isinstance(inner, _Wrapper):
             inner = inner.inner
         if inner is not None and inner != getattr(learn, name):  # Somebody else's, which stays underneath
             attributes[name] = inner
-        for callback in sorted(_first_with_each_version(callbacks, method), key=lambda callback: -callback.order):
-            attributes[name] = _Wrapper(learn, callback, method, getattr(learn, name))
+        for method in methods:
+            for callback in sorted(_first_with_each_version(callbacks, method), key=lambda callback: -callback.order):
+                attributes[name] = _Wrapper(learn, callback, method, getattr(learn, name))
     leaders = {name: _first_with_each_version(callbacks, name) for name in _EVENTS}
     for callback in callbacks:
         vars(callback).update(learn=learn, _events={name for name in _EVENTS if callback in leaders[name]})

@@ -10,12 +10,12 @@ import torch
 from fastai.callback.core import Callback
 from torch import nn
 
-from fastai_memrecover import CleanUpUnhandledException, OOMBackoff, limit_memory
+from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBackoff, limit_memory
 
 from cards import Cramped, FailOnce
 from learners import convnet, make_learner, mlp, vectors
 
-CALLBACKS = [OOMBackoff, CleanUpUnhandledException]
+CALLBACKS = [OOMBackoff, CleanUpUnhandledException, HalfPrecision]
 
 
 def run_python(code):
@@ -40,7 +40,7 @@ assert not stock.torch.cuda.is_initialized()
 @pytest.mark.parametrize("kind", CALLBACKS)
 @pytest.mark.parametrize("as_class", [True, False])
 def test_removing_takes_away_all_that_was_installed(kind, as_class):
-    stock, learn = make_learner(mlp, vectors), make_learner(mlp, vectors)
+    stock, learn = (make_learner(mlp, vectors, dtype=torch.float32) for _ in range(2))
     stock.fit(1)
     learn.fit(1, cbs=kind if as_class else kind())
     assert vars(learn).keys() == vars(stock).keys()
@@ -91,7 +91,7 @@ def test_one_instance_on_two_learners():
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda learn: pickle.loads(pickle.dumps(learn))])
 def test_a_copied_learner_recovers_on_its_own(duplicate):
-    learn = make_learner(mlp, vectors, cbs=CALLBACKS)
+    learn = make_learner(mlp, vectors, dtype=torch.float32, cbs=CALLBACKS)
     learn.logger, weights = print, copy.deepcopy(learn.model.state_dict())
     other = duplicate(learn)
     other.fit(1, cbs=FailOnce("backward"))

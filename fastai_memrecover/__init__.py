@@ -10,5 +10,16 @@ from fastai_memrecover.extension import load_ipython_extension as load_ipython_e
 from fastai_memrecover.extension import unload_ipython_extension as unload_ipython_extension
 from fastai_memrecover.freeing import free_memory
 from fastai_memrecover.half import HalfPrecision
+from fastai_memrecover.monitor import MemoryMonitor
+from fastai_memrecover.report import memory_report
 
-__all__ = ["CleanUpUnhandledException", "HalfPrecision", "OOMBackoff", "convert_to_half", "free_memory", "limit_memory"]
+__all__ = [
+    "CleanUpUnhandledException",
+    "HalfPrecision",
+    "MemoryMonitor",
+    "OOMBackoff",
+    "convert_to_half",
+    "free_memory",
+    "limit_memory",
+    "memory_report",
+]

@@ -6,24 +6,28 @@
 __all__ = ['OOMBackoff']
 
 # %% ../nbs/01_backoff.ipynb #8f08f423
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import Any
 
 import torch
+from fastai.torch_core import default_device
 
 from .device import MIB, device_of, room
-from .errors import Failure, classify
+from .errors import may_be_out_of_memory
 from .freeing import cure_earlier_failures
-from .messages import Change, nothing_fits, say
+from .loading import BatchTransforms, loader_diverted
+from .losses import LossInPieces, LossPlan
+from .messages import Announcer, Change, cannot_place, cannot_repeat_alone, nothing_fits, say
+from .nested import map_tensors
 from .planner import Planner
-from .plans import Plan
 from .ranks import LocalBatches, ranks_share_batchnorm
-from .repair import optimized_weights, weights_of
+from .repair import drop_graph, optimized_weights, weights_of
 from .retry import NothingFits, Retry
 from .rewinding import BatchUndo
-from .survey import input_size
-from .undo import Habits
+from .tracebacks import release
+from .undo import Habits, Undo
 
 # %% ../nbs/01_backoff.ipynb #9ee10d54
 class OOMBackoff(LocalBatches):
@@ -39,69 +43,132 @@ class OOMBackoff(LocalBatches):
             raise TypeError(f"exact must be True or False, not {exact!r}.")
         super().__init__(exact=exact)
         self._planners: dict[Hashable, Planner] = {}
-        self._habits = Habits()
-        self._announced: dict[str, tuple[Plan, float]] = {}  # For each phase, with the size of its batch
+        self._habits, self._loader_habits, self._announcer = Habits(), Habits(), Announcer()
         self._retry: Retry | None = None
+        self._loss_scope: ExitStack | None = None
+
+    def before_fit(self) -> None:
+        "Move the model, as fastai is about to."
+        learn = self.learn
+        model, device = learn.model, torch.device(getattr(learn.dls, "device", None) or default_device())
+        if (home := device_of(model)) != device:
+            try:
+                self._place("the model", [*model.parameters(), *model.buffers()], device, lambda: model.to(device))
+            except torch.OutOfMemoryError:
+                model.to(home)
+                raise
 
     def before_train(self) -> None:
-        "Let the first batch announce its plan, however small it is."
-        self._announced = {phase: (plan, 0) for phase, (plan, _) in self._announced.items()}
+        "Take stock for a new epoch."
+        self._announcer.new_epoch()
         self._habits.check_zeroed(weights_of(self.learn))
+
+    def around_all_batches(self, run: Callable) -> None:
+        "Attempt the loader's batch transforms until they fit."
+        __tracebackhide__ = True
+        with loader_diverted(self.learn, self._transform):
+            run()
+
+    def _transform(self, steps: BatchTransforms, batch: Any) -> Any:
+        device = steps.device or torch.device("cpu")
+        retry = Retry(steps, (batch,), device, self._planners, self.option("exact", False))
+        remember = partial(Undo, [steps], [], batch, device, self._loader_habits)
+        with self._explained(retry, f"{self._phase()} transforms", steps.batches_done):
+            result = retry.run(lambda: steps(batch), remember, self._make_room)
+        self._finish(retry, f"{self._phase()} transforms", steps.batches_done)
+        return result
+
+    def around_set_device(self, move: Callable, batch: Any) -> Any:
+        "Move a batch that the loader left on the host."
+        __tracebackhide__ = True
+        return self._place(
+            f"{self._phase()} batch {self.learn.iter}", batch, device_of(self.learn.model), lambda: move(batch)
+        )
+
+    def _place(self, what: str, tensors: Any, device: torch.device, move: Callable[[], Any]) -> Any:
+        "Call `move`, and once more after freeing what can be freed."
+        __tracebackhide__ = True
+        for last_chance in False, True:
+            try:
+                return move()
+            except Exception as error:
+                if not may_be_out_of_memory(error, device):
+                    raise
+                release(error)
+                if last_chance:
+                    raise torch.OutOfMemoryError(cannot_place(what, tensors, device)) from error
+            self._make_room()
 
     def around_batch(self, run: Callable) -> None:
         "Attempt the batch until it fits."
         __tracebackhide__ = True
-        learn, outer, exact = self.learn, self._retry, self.option("exact", False)
-        device = device_of(learn.model)
-        retry = self._retry = Retry(learn.model, learn.xb, device, self._planners, exact)
+        learn, outer = self.learn, (self._retry, self._loss_scope)
+        learn.pred = None  # The last batch's, which fastai keeps until this one's is made
+        retry = self._retry = Retry(
+            learn.model, learn.xb, device_of(learn.model), self._planners, self.option("exact", False)
+        )
+
+        def attempt() -> None:
+            __tracebackhide__ = True
+            with ExitStack() as self._loss_scope:
+                run()
+
         try:
-            retry.run(run, partial(BatchUndo, learn, self._habits), self._make_room)
-            self._finish()
-        except NothingFits as verdict:
-            error = verdict.__cause__
-        else:
-            if learn.training and len(learn.yb):
-                self._habits.note_zeroed(optimized_weights(learn))
-            return
+            with self._explained(retry, self._phase(), learn.iter):
+                retry.run(attempt, partial(BatchUndo, learn, self._habits), self._make_room)
         finally:
-            self._retry = outer
-        assert error is not None
-        if classify(error, device) is Failure.PERHAPS_OUT_OF_MEMORY:
-            raise error
-        obstacle = retry.planner.obstacle if retry.planner else None
-        message = nothing_fits(self._phase(), learn.iter, learn.xb, retry.plan, room(device), exact, obstacle)
-        raise torch.OutOfMemoryError(message) from error
+            self._retry, self._loss_scope = outer
+        self._finish(retry, self._phase(), learn.iter)
+        if learn.training and len(learn.yb):
+            self._habits.note_zeroed(optimized_weights(learn))
+
+    def after_pred(self) -> None:
+        "Follow the plan for the loss."
+        if self._retry and self._retry.plan.loss and self._loss_scope is not None:
+            self._loss_scope.enter_context(LossInPieces(self._retry.plan.loss))
+
+    def around_backward(self, backward: Callable) -> None:
+        "Let the prediction wait on the host, if the plan is to."
+        __tracebackhide__ = True
+        learn = self.learn
+        if self._loss_scope is not None:
+            self._loss_scope.close()
+        if not (self._retry and self._retry.plan.loss is LossPlan.FROM_HOST):
+            return backward()
+        learn.pred = map_tensors(lambda tensor: tensor.detach().cpu(), learn.pred)
+        backward()
+        learn.pred = map_tensors(lambda tensor: tensor.to(device_of(learn.model)), learn.pred)
 
     def after_backward(self) -> None:
         "The gradients are complete, so there is no going back."
-        self._finish()
+        if self._retry:
+            self._finish(self._retry, self._phase(), self.learn.iter)
 
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"
 
     def _make_room(self) -> bool:
-        "Whether freeing old tracebacks and garbage gave enough room to try the same plan again."
-        if ranks_share_batchnorm(self.learn.model):
-            raise torch.OutOfMemoryError(
-                f"Out of memory in training batch {self.learn.iter}, which one rank cannot repeat alone because of "
-                "SyncBatchNorm. Stopping all ranks. To back off instead, use distrib_ctx(sync_bn=False)."
-            )
+        "Whether freeing the last pass, old tracebacks and garbage gave enough room to try the same plan again."
+        learn = self.learn
+        if self._retry and ranks_share_batchnorm(learn.model):
+            raise torch.OutOfMemoryError(cannot_repeat_alone(learn.iter))
+        drop_graph(learn)
         with suppress(MemoryError):  # The search takes a little of the host's memory itself
-            return cure_earlier_failures(collect=True).freed_mib * MIB > 0.05 * room(device_of(self.learn.model))
+            return cure_earlier_failures(collect=True).freed_mib * MIB > 0.05 * room(device_of(learn.model))
         return False
 
-    def _finish(self) -> None:
-        if (retry := self._retry) is None or retry.done:
-            return
-        retry.finish()
-        if retry.planner is None and not retry.failures and not self._announced:
-            return
-        learn, phase, plan, size = self.learn, self._phase(), retry.plan, input_size(self.learn.xb)
-        last, last_size = self._announced.get(phase, (Plan(), 0))
-        # A short last batch has a plan of its own, which is no news unless it changes results further.
-        if plan.summary == last.summary and (plan.regions or not retry.failures):
-            self._announced[phase] = plan, max(size, last_size)
-        elif retry.failures or size >= last_size or plan.effect > last.effect:
-            self._announced[phase] = plan, size
-            self.record(Change(phase, learn.epoch, learn.iter, plan.summary, plan.effect, plan.pieces, retry.failures))
-            say(learn, str(self.history[-1]))
+    @contextmanager
+    def _explained(self, retry: Retry, phase: str, batch: int) -> Iterator[None]:
+        try:
+            yield
+        except NothingFits as verdict:
+            raise torch.OutOfMemoryError(nothing_fits(phase, batch, retry)) from verdict.__cause__
+
+    def _finish(self, retry: Retry, phase: str, batch: int) -> None:
+        if not retry.done:
+            retry.finish()
+            if self._announcer.is_news(phase, plan := retry.plan, retry.inputs, retry.failures):
+                self.record(
+                    Change(phase, self.learn.epoch, batch, plan.summary, plan.effect, plan.pieces, retry.failures)
+                )
+                say(self.learn, str(self.history[-1]))

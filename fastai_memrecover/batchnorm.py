@@ -47,7 +47,7 @@ class RunningStatistics:
     def update(self) -> None:
         "Set the statistics to what one update with all the pieces together gives."
         for norm, pieces in self._pieces.items():
-            momentum = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            momentum = 1 / max(1, int(norm.num_batches_tracked)) if norm.momentum is None else norm.momentum
             if momentum == 0:
                 continue
             total = sum(count for count, _ in pieces)

@@ -18,6 +18,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from fastai.learner import Learner
+from fastai.optimizer import Optimizer
 from fastcore.xtras import ContextManagers
 
 from .autocast import AutocastState
@@ -25,7 +27,7 @@ from .device import MIB, device_of, memory_in_use
 from .errors import Failure, classify
 from .freeing import awaiting_debugger, cure_earlier_failures
 from .messages import say
-from .repair import drop_tensors, repair, run_all, set_hypers
+from .repair import drop_tensors, optimized_weights, repair, run_all, set_hypers
 from .tracebacks import release
 from .wrapping import WrappingCallback, attached, entry_points
 
@@ -53,6 +55,18 @@ def _stop_workers(error: BaseException) -> None:
             iterator = frame.f_locals["self"]
             if hasattr(iterator, "_workers") and not iterator._persistent_workers:
                 iterator._shutdown_workers()
+
+
+def _progress_of_step(error: BaseException, learn: Learner) -> str:
+    "fastai's optimizers go through the weights in order, so the traceback shows how far they came."
+    weights = [id(weight) for weight in optimized_weights(learn) if weight.grad is not None]
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_code is Optimizer.step.__code__ and (current := id(frame.f_locals.get("p"))) in weights:
+            done = weights.index(current)
+            return (
+                f"{done} of {len(weights)} weight tensors have this batch's update, one may have part, the rest none."
+            )
+    return "some weights may have this batch's update and others not. None has it twice."
 
 
 def _close_opened_contexts(entry: FrameType) -> None:
@@ -132,11 +146,8 @@ class Guard(WrappingCallback):
         with interrupt_deferred():
             try:
                 step()
-            except BaseException:
-                say(
-                    self.learn,
-                    "Stopped inside the optimizer step: some weights may have had this batch's update and others not.",
-                )
+            except BaseException as error:
+                say(self.learn, f"Stopped inside the optimizer step: {_progress_of_step(error, self.learn)}")
                 raise
         torch.clear_autocast_cache()  # Inside an open autocast block it would keep the old weights
 

@@ -28,7 +28,7 @@ from .readback import EarlyCopy
 from .repair import optimized_weights
 from .rewinding import BatchUndo
 from .roles import trace_flow
-from .scaling import LossScale, Overflow
+from .scaling import LossScale, Overflow, check_prediction
 from .twin import Twin, suits_channels_last
 from .undo import Habits
 
@@ -140,7 +140,7 @@ class HalfPrecision(LocalBatches):
         if twin.active:
             return run()
         kind = (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
-        may_repeat = kind not in self._proven or (learn.training and self._setup.dtype is torch.float16)
+        may_repeat = kind not in self._proven or self._setup.dtype is torch.float16
         self._undo = BatchUndo(learn, self._habits) if may_repeat and not ranks_share_batchnorm(learn.model) else None
         self._proven.add(kind)
         try:
@@ -158,6 +158,8 @@ class HalfPrecision(LocalBatches):
                     twin.keep_gradients()
                     self._window.enter_context(twin.swapped_in())
                 run()
+                if twin.active and self._setup.dtype is torch.float16:  # There was no backward pass to notice
+                    check_prediction(self.learn.pred)
             return self._finish()
         except Exception as error:
             setup = self._setup if isinstance(error, Overflow) else fallback(self._setup, error)

@@ -19,6 +19,7 @@ from .autocast import AutocastState
 from .budget import Budget
 from .errors import Failure, classify, may_be_out_of_memory
 from .hooks import HookKey, forwards_replaced, hook_keys
+from .losses import predictions_held
 from .plans import Ladder, Plan
 from .probe import probe
 from .recompute import Block, Recomputation
@@ -69,12 +70,12 @@ class Planner:
 
     def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool) -> Plan | None:
         "The best plan for `model(*inputs)` in `room` bytes, or None if all have failed."
-        ladder = self._ladder = self._ladder or Ladder(self._survey(model, inputs))
+        ladder = self._ladder = self._ladder or Ladder(self._survey(model, inputs), predictions_held(self._device))
         tiers = partial(ladder.tiers, batch_size(inputs) if can_take_items(inputs) else 1, input_size(inputs), exact)
         self.budget.observe(room)
         while self._failed:
             failed = self._failed.pop(0)
-            self.budget.failed(failed if failed.regions else next(tiers())[0])
+            self.budget.failed(failed if failed.backs_off else next(tiers())[0])
         while plan := self.budget.choose(tiers()):
             spans = [span for span, pieces, _ in plan.regions if pieces > 1 and span not in self._layouts]
             if not spans:
@@ -112,7 +113,7 @@ class Planner:
                 if classify(error, self._device) is not Failure.OTHER:
                     raise
                 self.obstacle = f"{type(error).__name__}: {error}"
-        return Survey(Call("", contained=False), input_size(inputs), 0, set())
+        return Survey(Call("", contained=False), input_size(inputs), 0, 0, set())
 
     @contextmanager
     def following(self, plan: Plan, model: nn.Module) -> Iterator[None]:

@@ -7,10 +7,11 @@ __all__ = ['SMALLEST_PIECE', 'Plan', 'piece_counts', 'Ladder']
 
 # %% ../nbs/33_plans.ipynb #1130d027
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from .blocks import Stretch, blocks_in, footprint, frees_memory, treated
+from .losses import LossPlan
 from .regions import Region, Span
 from .survey import Call, Effect, Survey
 
@@ -23,6 +24,12 @@ class Plan(NamedTuple):
     need: float = 0  # The bytes that it is estimated to take
     tier: int = 0
     effect: Effect = Effect.NONE
+    loss: LossPlan = LossPlan.WHOLE
+
+    @property
+    def backs_off(self) -> bool:
+        "Whether anything is done differently from stock fastai."
+        return bool(self.regions or self.loss)
 
     @property
     def pieces(self) -> int:
@@ -44,7 +51,7 @@ def piece_counts(items: int, smallest: int) -> list[int]:
     return list(counts.values())
 
 # %% ../nbs/33_plans.ipynb #c8eeff14
-_LOSS_COPIES = 4  # A loss holds about this many tensors the size of the model's output
+_LOSS_SUMMARIES = {LossPlan.IN_PIECES: "the loss in pieces", LossPlan.FROM_HOST: "the loss in pieces from host memory"}
 _BLOCK_COUNTS = 2, 4, 8, 16, 32
 
 
@@ -57,8 +64,12 @@ class _Recomputing(NamedTuple):
 class Ladder:
     "The plans for a surveyed model, without the spans that turn out to be unsafe."
 
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self._model = survey, Stretch.of(survey.root)
+    def __init__(
+        self,
+        survey: Survey,
+        predictions: dict[LossPlan, float],  # For each way to compute the loss, the copies of the prediction it holds
+    ) -> None:
+        self.survey, self._model, self._predictions = survey, Stretch.of(survey.root), predictions
         self._refused: dict[bool, set[Span]] = {False: set(), True: set()}
         self._smallest = 1
         self._tiers: dict[tuple[int, int], list[Plan]] = {}
@@ -84,19 +95,28 @@ class Ladder:
             scale = size / self.survey.size
             yield [plan._replace(need=self.survey.fixed + plan.need * scale, tier=tier) for plan in self._tiers[key]]
 
-    def _need(self, regions: Sequence[Region], share: float = 1) -> float:
-        if regions and regions[0].span == self._model.span:
-            kept, peak = treated(self._model, regions[0], share)
+    def _with_each_loss(self, plan: Plan, share: float = 1) -> Iterator[Plan]:
+        "`plan` with its need, and then with each leaner loss that lowers it."
+        if plan.regions and plan.regions[0].span == self._model.span:
+            kept, peak = treated(self._model, plan.regions[0], share)
         else:
-            kept, peak = footprint(self._model, regions, share)
-        return max(peak, kept + _LOSS_COPIES * self.survey.root.outputs) + share  # In a tie, smaller pieces are leaner
+            kept, peak = footprint(self._model, plan.regions, share)
+        for loss, copies in self._predictions.items():
+            need = max(peak, kept + copies * self.survey.prediction) + share  # In a tie, smaller pieces are leaner
+            summary = f"{plan.summary}, with {_LOSS_SUMMARIES[loss]}" if loss else plan.summary
+            yield plan._replace(summary=summary, need=need, loss=loss)
+            if need <= peak + share:
+                return
 
     def _recomputing(self) -> list[Plan]:
-        plans = [Plan(need=self._need(()))]
+        candidates = list(self._with_each_loss(Plan()))
         for _, regions, blocks in self._ways_to_recompute(self._model):
-            if (need := self._need(regions)) < 0.98 * plans[-1].need:
-                nested = ", and again inside them" if any(region.inner for region in regions) else ""
-                plans.append(Plan(regions, f"recomputing {len(regions)} of {blocks} blocks{nested}", need))
+            nested = ", and again inside them" if any(region.inner for region in regions) else ""
+            candidates += self._with_each_loss(Plan(regions, f"recomputing {len(regions)} of {blocks} blocks{nested}"))
+        plans: list[Plan] = []
+        for plan in sorted(candidates, key=lambda plan: plan.loss is LossPlan.FROM_HOST):
+            if not plans or plan.need < 0.98 * plans[-1].need:
+                plans.append(plan)
         return plans
 
     def _ways_to_recompute(self, whole: Stretch, admits: Callable[[Call], bool] = bool) -> list[_Recomputing]:
@@ -138,11 +158,11 @@ class Ladder:
         variants: list[tuple[str, list, tuple]] = [("", [()] * len(blocks), ())]
         if any(lean := [self._leanest(block) for block in blocks]) or rest:
             variants.append((", with recomputing", lean, rest))
-        plans = []
+        plans: list[Plan] = []
         for count in piece_counts(items, max(self._smallest, SMALLEST_PIECE[effect])):
             largest = math.ceil(items / count)
             for suffix, inners, others in variants:
                 regions = (*(Region(b.span, count, inner) for b, inner in zip(blocks, inners, strict=True)), *others)
                 summary = f"splitting {items} items into {count} pieces of up to {largest}{suffix}"
-                plans.append(Plan(regions, summary, self._need(regions, largest / items), effect=effect))
+                plans += self._with_each_loss(Plan(regions, summary, effect=effect), largest / items)
         return plans

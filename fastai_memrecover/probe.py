@@ -7,7 +7,8 @@ __all__ = ['probe']
 
 # %% ../nbs/31_probe.ipynb #61bd9c45
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, MutableSequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableSequence
+from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
@@ -24,7 +25,8 @@ from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
 from .rehearsal import Rehearsal, two_items
-from .split import Layout
+from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
+from .split import Layout, run_in_pieces
 from .state import ModuleState, Moment, RandomState
 
 # %% ../nbs/31_probe.ipynb #20a8ec65
@@ -42,16 +44,11 @@ def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> b
     return bool(np.all(first == second))
 
 
-def _identical(first: Tensor, second: Tensor) -> bool:
-    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _has_two_rows(tree: Any) -> tuple[bool, ...]:
-    return tuple(tensor.shape[:1] == (2,) for tensor in tensors_in(tree))
-
-
-def _changed(tree: Any, batched: tuple[bool, ...], change: Callable[[Tensor], Tensor]) -> Any:
-    return with_tensors(tree, [change(x) if rows else x for x, rows in zip(tensors_in(tree), batched, strict=True)])
+def _changed(tree: Any, axes: Axes, change: Callable[[Tensor], Tensor]) -> Any:
+    "`tree` with `change` made to each tensor that has rows, which it gets along the first axis."
+    pairs = zip(tensors_in(tree), axes, strict=True)
+    changed = [x if axis is None else change(x.movedim(axis, 0)).movedim(0, axis).contiguous() for x, axis in pairs]
+    return with_tensors(tree, changed)
 
 
 def _rows(*rows: int) -> Callable[[Tensor], Tensor]:
@@ -62,59 +59,87 @@ def _faint(x: Tensor) -> Tensor:
     "Halving shows up a dependence on the batch's largest value, which two items often share."
     return x / 2 if x.is_floating_point() else x.clone()
 
+
+def _other_replaced(row: int, x: Tensor) -> Tensor:
+    kept = x[row : row + 1]
+    return torch.cat([kept, _faint(kept)] if row else [_faint(kept), kept])
+
 # %% ../nbs/31_probe.ipynb #69ba3865
 class _Trial:
-    "The three tests, for one call of `block` on two items."
+    "The tests, for one call of `block` on two items."
 
     def __init__(self, block: Block, arguments: tuple[tuple, dict]) -> None:
-        self._block, self._arguments, self._inputs = block, arguments, _has_two_rows(arguments)
+        self._block, self._arguments, self._inputs = block, arguments, axes_of_size(arguments, 2)
         self._modules = list(block.modules.values())
         self._moment = Moment(self._modules, block.device)
 
-    def _run(self, change: Callable[[Tensor], Tensor], randomly: bool = True) -> tuple[Any, list]:
-        args, kwargs = _changed(self._arguments, self._inputs, change)
+    @contextmanager
+    def _afresh(self) -> Iterator[None]:
         with self._moment.revisited(), hooks_intercepted(self._block.modules, self._block.observers, muted):
-            for module in () if randomly else self._modules:
-                module.training = False
-            return self._block.run(*args, **kwargs), ModuleState(self._modules).contents()
+            yield
 
-    def _ignores_other_items(self, outputs: tuple[bool, ...]) -> bool:
-        base, state = self._run(_faint)
-        # A kernel that adds in any order differs from itself, so it can only be held to a tolerance.
-        equal = _identical if _same(base, self._run(_faint)[0], _identical) else nearly_equal
-        for row, change in enumerate(
-            [lambda x: torch.cat([_faint(x[:1]), x[:1]]), lambda x: torch.cat([x[1:], _faint(x[1:])])]
-        ):
-            output, changed_state = self._run(change)
-            kept = [_changed(each, outputs, _rows(row)) for each in (base, output)]
-            if not (_same(*kept, equal) and _same(state, changed_state, equal)):  # type: ignore[call-arg]
+    def _call(self, change: Callable[[Tensor], Tensor], run: Callable | None = None) -> Any:
+        args, kwargs = _changed(self._arguments, self._inputs, change)
+        return (run or self._block.run)(*args, **kwargs)
+
+    def _row_state(self, items: int) -> tuple[RowState, ...]:
+        attributes = []
+        for count in items, 2 * items:
+            with self._afresh():
+                self._call(_rows(*[0] * count))
+                attributes.append(attributes_of(self._block.modules))
+        return find_row_state(attributes[0], attributes[1], items)
+
+    def _ignores_other_items(self, layout: Layout) -> bool:
+        def observe(change: Callable[[Tensor], Tensor]) -> tuple[Any, list]:
+            with self._afresh():
+                output = self._call(change)
+                for state in layout.state:
+                    state.write(self._block.modules, None)
+                return output, ModuleState(self._modules).contents()
+
+        (base, state), strictly = observe(_faint), partial(nearly_equal, strictness=100)
+        # A kernel that adds in any order differs even from itself.
+        equal = strictly if _same(base, observe(_faint)[0], partial(nearly_equal, strictness=1e6)) else nearly_equal
+        for row in 0, 1:
+            output, other_state = observe(partial(_other_replaced, row))
+            before, after = (_changed(each, layout.outputs, _rows(row)) for each in (base, output))
+            if not _same([before, state], [after, other_state], equal):
                 return False
         return True
 
-    def _smallest_piece(self, outputs: tuple[bool, ...], randomly: bool) -> int | None:
-        base = self._run(_rows(0, 1), randomly)[0]
+    def _splits_faithfully(self, layout: Layout, drew_numbers: bool) -> bool:
+        block, results = self._block, []
+        for run in block.run, partial(run_in_pieces, block, block.run, layout, 2):
+            with self._afresh():
+                for module in self._modules if drew_numbers else ():
+                    module.training = False
+                outputs = [self._call(_rows(*sorted([0, 1] * layout.smallest)), run) for _ in range(2)]
+                results.append([outputs, [state.read(block.modules) for state in layout.state]])
+        return _same(results[0], results[1], nearly_equal)
 
-        def agrees(*rows: int) -> bool:
-            output = self._run(_rows(*rows), randomly)[0]
-            return _same(_changed(base, outputs, _rows(*rows)), output, nearly_equal)
-
-        if _unless_it_fails(lambda: agrees(0) and agrees(1), self._block.device):
-            return 1
-        return 2 if agrees(1, 0, 1) else None  # `squeeze()` spoils only a piece of one
+    def _layout(self, outputs: Axes, smallest: int, drew_numbers: bool) -> Layout | None:
+        layout = Layout(self._inputs, outputs, self._row_state(smallest), smallest)
+        return layout if self._splits_faithfully(layout, drew_numbers) else None
 
     def layout(self, output: Any, drew_numbers: bool) -> Layout | None:
         "How to split the block, given the `output` of its real call, or None if it fails a test."
-        outputs = _has_two_rows(output)
-        usable = (
-            any(self._inputs)
-            and any(outputs)
-            and all(tensor.isfinite().any() for tensor in tensors_in(output) if tensor.numel())
-            and not any(module._backward_hooks or module._backward_pre_hooks for module in self._modules)
-            and _same(output, self._run(Tensor.clone)[0], nearly_equal)  # It may rely on a hook that looks idle
-            and self._ignores_other_items(outputs)
+        outputs = axes_of_size(output, 2)
+        if (
+            {None} in ({*self._inputs, None}, {*outputs, None})
+            or not all(tensor.isfinite().any() for tensor in tensors_in(output) if tensor.numel())
+            or any(module._backward_hooks or module._backward_pre_hooks for module in self._modules)
+        ):
+            return None
+        with self._afresh():
+            if not _same(output, self._call(Tensor.clone), nearly_equal):  # It relies on a hook that looks idle
+                return None
+        # `squeeze()` spoils only a piece of one.
+        layouts = (
+            _unless_it_fails(partial(self._layout, outputs, n, drew_numbers), self._block.device) for n in (1, 2)
         )
-        smallest = self._smallest_piece(outputs, randomly=not drew_numbers) if usable else None
-        return Layout(self._inputs, outputs, smallest) if smallest else None
+        layout = next(filter(None, layouts), None)
+        return layout if layout and self._ignores_other_items(layout) else None
 
 
 def _unless_it_fails(test: Callable[[], Any], device: torch.device) -> Any:

@@ -43,7 +43,7 @@ class NotRepeatable(Exception):
         self.label = label
 
 
-def nearly_equal(first: Tensor, second: Tensor) -> bool:
+def nearly_equal(first: Tensor, second: Tensor, strictness: float = 1) -> bool:
     "Whether two results differ by no more than a different choice of kernels explains."
     if first.shape != second.shape or not first.is_floating_point():
         return torch.equal(first, second)
@@ -51,7 +51,7 @@ def nearly_equal(first: Tensor, second: Tensor) -> bool:
     # A GPU rounds float32 convolutions to 10 bits.
     tolerance = 5e-2 if half else 1e-9 if first.dtype is torch.float64 else 5e-3 if first.is_cuda else 1e-4
     first, second = (tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in (first, second))
-    return bool((first - second).norm() <= tolerance * first.norm())
+    return bool((first - second).norm() <= tolerance / strictness * first.norm())
 
 # %% ../nbs/21_recompute.ipynb #7dc0fab9
 _Keeper = Callable[[Tensor], Any]

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .hooks import Around, HookKey, forwards_replaced
+from .hooks import Around, HookKey, forwards_replaced, own_hooks
 from .recompute import Block
 
 # %% ../nbs/30_regions.ipynb #9203d25b
@@ -85,6 +85,5 @@ class Router:
             run = self._chain(span, [inner for inner in region.inner if inner.span.name == span.name])
         deeper = self._replacements(inner for inner in region.inner if inner.span.name != span.name)
         modules = {self._names[inner]: inner for member in members for inner in member.modules()}
-        return self._treat(
-            region, Block(span, partial(self._call, deeper, run), modules, self._observers, self._device)
-        )
+        observers = set(self._observers) - own_hooks(modules)
+        return self._treat(region, Block(span, partial(self._call, deeper, run), modules, observers, self._device))

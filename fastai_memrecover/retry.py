@@ -41,7 +41,7 @@ class Retry:
         planners: dict[Hashable, Planner],  # By kind of work. One is added at the first failure.
         exact: bool,
     ) -> None:
-        self._model, self._inputs, self._device, self._planners, self._exact = model, inputs, device, planners, exact
+        self._model, self.inputs, self.device, self._planners, self.exact = model, inputs, device, planners, exact
         self.planner = planners.get(kind_of_work(model, device)) if planners else None
         self.plan, self.failures, self.done = Plan(), 0, False
         self._undo: Undo | None = None
@@ -53,7 +53,7 @@ class Retry:
         attempt: Callable[[], Any],  # Calls the model, and calls `finish` once it may no longer be undone
         remember: Callable[[], Undo],
         make_room: Callable[[], bool],  # Frees memory held by something else, and says whether there was any
-    ) -> None:
+    ) -> Any:
         "Call `attempt` until it succeeds. Raises `NothingFits`, or an error that using less memory cannot cure."
         __tracebackhide__ = True
         while True:
@@ -64,7 +64,7 @@ class Retry:
                 with self.planner.following(self.plan, self._model) if self.planner else nullcontext():
                     return attempt()
             except Exception as caught:
-                if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self._device)):
+                if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
                     if self._undo is not None:
                         self._undo.gradients.refill_zeros()
                     raise
@@ -89,8 +89,8 @@ class Retry:
         undo = self._undo = self._undo or remember()
         if self.planner is None:
             return
-        free = room(self._device) - undo.gradients.still_to_come()
-        plan = self.planner.choose(self._model, self._inputs, free, self._exact)
+        free = room(self.device) - undo.gradients.still_to_come()
+        plan = self.planner.choose(self._model, self.inputs, free, self.exact)
         if self.planner.take_rehearsed():
             undo.restore()
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
@@ -112,16 +112,19 @@ class Retry:
     ) -> None:
         self._first_error = self._first_error or error
         self.failures += 1
-        self._uncertain += not started or classify(error, self._device) is Failure.PERHAPS_OUT_OF_MEMORY
+        self._uncertain += not started or classify(error, self.device) is Failure.PERHAPS_OUT_OF_MEMORY
         if self._uncertain > _UNCERTAIN_RETRIES:
             self._give_up()
         if self.failures == 1 and make_room():
             return
         if self.planner is None:
-            self.planner = self._planners[kind_of_work(self._model, self._device)] = Planner(self._device)
+            self.planner = self._planners[kind_of_work(self._model, self.device)] = Planner(self.device)
         self.planner.failed(self.plan if started else None, raisers)
 
     def _give_up(self) -> NoReturn:
         for kind in [kind for kind, planner in self._planners.items() if planner is self.planner]:
             del self._planners[kind]  # The next fit starts afresh
-        raise NothingFits from self._first_error
+        error = self._first_error
+        if error is not None and classify(error, self.device) is Failure.PERHAPS_OUT_OF_MEMORY:
+            raise error
+        raise NothingFits from error

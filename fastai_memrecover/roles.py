@@ -85,7 +85,8 @@ class _Tracer(Rehearsal):
 def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device) -> Flow:
     "Run `model` on two items, or failing that on the batch, to see which layers are where. Changes nothing."
     logs, whole = HookLogs(model.modules()), partial(map_tensors, torch.clone)
-    for sample in [two_items, whole] if can_take_items((*args, kwargs)) else [whole]:
+    samples: list[Callable] = [two_items, whole] if can_take_items((*args, kwargs)) else [whole]
+    for sample in samples:
         tracer = _Tracer(model, device)
         try:
             with torch.no_grad(), tracer.running(), forwards_wrapped(model, tracer.record_call):

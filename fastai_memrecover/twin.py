@@ -29,7 +29,6 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(weight)
-        # Flat, because the view that `linear` returns otherwise could not be changed in place.
         return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
     @staticmethod
@@ -37,8 +36,8 @@ class _FrozenProduct(torch.autograd.Function):
         return gradient @ context.saved_tensors[0].to(gradient.dtype), None, None
 
 
-def _frozen_linear(layer: nn.Linear, dtype: torch.dtype, input: Tensor) -> Tensor:
-    rows = input.to(dtype).reshape(-1, layer.in_features)
+def _frozen_linear(layer: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
+    rows = input.to(dtype).reshape(-1, layer.in_features)  # Else the function returns a view, which is read-only
     return _FrozenProduct.apply(rows, layer.weight, layer.bias).view(*input.shape[:-1], -1)
 
 
@@ -62,9 +61,8 @@ class _Compiled(Autocast):
 
 def suits_channels_last(model: nn.Module) -> bool:
     "Whether `model` has convolutions, and no layer that would turn its images back to channels-first."
-    kinds = set(map(type, model.modules()))
-    has = lambda *bases: any(issubclass(kind, bases) for kind in kinds)  # noqa: E731
-    return has(nn.Conv2d, nn.ConvTranspose2d) and not has(nn.GroupNorm, nn.InstanceNorm2d)
+    convolves = any(isinstance(module, (nn.Conv2d, nn.ConvTranspose2d)) for module in model.modules())
+    return convolves and not any(isinstance(module, (nn.GroupNorm, nn.InstanceNorm2d)) for module in model.modules())
 
 # %% ../nbs/52_twin.ipynb #87a68839
 class Twin:

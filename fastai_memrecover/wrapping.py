@@ -19,6 +19,8 @@ from fastcore.foundation import L
 _WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, from the inside out
     "_with_events": ["around_stage"],  # A fit, an epoch, a batch, ..., with its `before_` and `after_` events
     "_call_one": ["around_event"],
+    "all_batches": ["around_all_batches"],
+    "_set_device": ["around_set_device"],
     "one_batch": ["around_one_batch"],
     "_do_one_batch": ["around_batch"],  # From the forward pass to `zero_grad`
     "_backward": ["around_backward"],
@@ -104,16 +106,17 @@ class WrappingCallback(Callback):
         if event_name in self._events:
             getattr(self, event_name)()
 
-    def _twins(self) -> list["WrappingCallback"]:
+    def twins(self) -> list[Any]:
+        "This callback, and the others of its kind on the Learner."
         return [twin for twin in dict.fromkeys([self, *attached(self.learn)]) if twin.name == self.name]
 
     def option(self, name: str, default: Any) -> Any:
         "The value last given for `name` to any callback of this kind on the Learner."
-        return next((twin._options[name] for twin in reversed(self._twins()) if name in twin._options), default)
+        return next((twin._options[name] for twin in reversed(self.twins()) if name in twin._options), default)
 
     def record(self, entry: Any) -> None:
         "Add `entry` to the history of every callback of this kind on the Learner."
-        for twin in self._twins():
+        for twin in self.twins():
             twin.history.append(entry)
 
     def around_remove_cb(self, remove_cb: Callable, cb: Any) -> Learner:

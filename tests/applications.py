@@ -120,11 +120,7 @@ def language_model(device="cpu", config=SMALL_LSTM, words=30, bs=8, length=12):
         device=device,
     )
     dls.vocab = list(map(str, range(words)))
-    return silent(
-        language_model_learner(
-            dls, AWD_LSTM, awd_lstm_lm_config | config, pretrained=False, loss_func=CrossEntropyLossFlat()
-        )
-    )
+    return silent(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | config, pretrained=False))
 
 
 def text_classifier(device="cpu", config=SMALL_LSTM, words=30, bs=8, length=40):

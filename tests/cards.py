@@ -68,7 +68,7 @@ class FailOnce(Callback):
         self.where, self.left, self.error, self.order = where, dict.fromkeys(batches, times), error, order
 
     def fail(self, *_):
-        if self.training and self.left.get(self.train_iter):
+        if self.learn is not None and self.training and self.left.get(self.train_iter):
             self.left[self.train_iter] -= 1
             raise self.error()
 

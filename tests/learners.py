@@ -84,7 +84,7 @@ def fit(learn):
     learn.fit_one_cycle(1)
 
 
-def check_on_small_card(share, make=make_learner, train=fit, **options):
+def check_on_small_card(share, make=make_learner, train=fit, tolerance=1e-9, **options):
     "Train on `share` of the memory needed: stock fastai must fail, and the callback match an unlimited stock run."
     stock = make()
     with Card().installed() as unlimited:
@@ -95,7 +95,7 @@ def check_on_small_card(share, make=make_learner, train=fit, **options):
     learn = make().add_cb(OOMBackoff(**options))
     with Card(share * unlimited.peak).installed() as card:
         train(learn)
-    assert_same(learn, stock)
+    assert_same(learn, stock, tolerance)
     return learn, card
 
 

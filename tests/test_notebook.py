@@ -98,3 +98,15 @@ build()"""
     kernel.check("assert 'OOMBackoff' not in str(make_learner().cbs)")
     kernel.run(build)
     kernel.check("assert alive() == 1; free_memory()")
+
+
+def test_the_report_names_a_forgotten_learner_an_output_and_a_traceback(kernel):
+    kernel.check("free_memory(outputs=True); old = make_learner(lambda: nn.Linear(1024, 1024, bias=False))")
+    kernel.check("torch.zeros(2**20)")
+    kernel.run("(lambda activations: 1 / 0)(torch.zeros(2**22))")
+    kernel.check("""
+last, learner, output = memory_report().holders[:3]
+assert last[:3] == ("the last traceback", 2**24, "free_memory()"), last
+assert learner.name == "old" and learner.parts["weights"] == 2**23, learner
+assert output[:2] == (f"Out[{max(Out)}]", 2**22), output""")
+    assert "the last traceback" in kernel.run("memory_report()").html[0]

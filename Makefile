@@ -9,7 +9,8 @@ demo: .venv/ready  ## Train through a real out-of-memory error. ARGS="path/to/im
 
 test: lint check-export kernels  ## Everything that CI runs
 	$(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not alone"
+	$(BIN)/pytest -q -m alone
 
 lint: .venv/ready
 	$(BIN)/ruff check .

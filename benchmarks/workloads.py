@@ -89,8 +89,8 @@ class Stopwatch(Callback):
 
     order = 100
 
-    def __init__(self, warm_up):
-        self.warm_up = warm_up
+    def __init__(self, warm_up, when_warm=lambda: None):
+        self.warm_up, self.when_warm = warm_up, when_warm
 
     def now(self):
         if torch.cuda.is_initialized():
@@ -98,10 +98,11 @@ class Stopwatch(Callback):
         return time.perf_counter()
 
     def before_train(self):
-        self.began, self.items = self.now(), 0
+        self.items = 0
 
     def before_batch(self):
         if self.training and self.iter == self.warm_up:
+            self.when_warm()
             self.warm = self.now()
         if self.training and self.iter >= self.warm_up:
             self.items += len(self.y)

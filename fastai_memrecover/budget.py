@@ -13,7 +13,6 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from .plans import Plan
-from .survey import Effect
 
 # %% ../nbs/34_budget.ipynb #387bbafa
 _MARGIN = 0.85  # The share of the room to plan for, and the step down after a failure
@@ -36,11 +35,22 @@ class Budget:
         self._doubted: dict[int, _Failure] = {}  # Set aside, to see whether they still hold
         self._streak = Counter[int]()  # The failures in each tier since the last success
         self._successes = self._trials = 0
+        self._stale = False
 
     def observe(self, room: float) -> None:
         "Take a new reading of the room. Small changes are ignored, so that the plan does not flutter."
         if not 0.95 * self.room < room < 1.1 * self.room:
-            self.room = max(room, 1)
+            ratio, self.room = self.room / max(room, 1), max(room, 1)
+            for failures in self._failures, self._doubted:
+                for tier, (share, ceiling) in failures.items():
+                    if share < _EXPLAINED:  # It had nothing to do with the room, so it stays the same in bytes
+                        failures[tier] = _Failure(share * ratio, ceiling * ratio)
+
+    def start_over(self) -> bool:
+        "Forget every failure if some are from earlier batches, whose shortage may be over. Returns whether it did."
+        if stale := self._stale:
+            self._failures, self._doubted, self._stale = {}, {}, False
+        return stale
 
     def choose(self, tiers: Iterable[Sequence[Plan]]) -> Plan | None:
         "The first plan that should fit, else the last that might, else None."
@@ -70,13 +80,13 @@ class Budget:
             self._failures, self._doubted, self._trials = self._doubted, {}, self._trials + 1
         elif share >= _EXPLAINED or self._streak.total() > 1:  # An unexplained failure gets a second chance
             # Steps grow, to end soon, except where too small a piece would cost accuracy.
-            step = 1 if plan.effect >= Effect.SPATIAL_BATCHNORM else _MARGIN ** max(1, self._streak[plan.tier] - 1)
+            step = 1 if plan.splits_batchnorm else _MARGIN ** max(1, self._streak[plan.tier] - 1)
             self._failures[plan.tier] = _Failure(share, share * step)
 
     def succeeded(self, plan: Plan) -> None:
         "Learn that `plan` fitted. After enough of that, doubt the old failures, ever less often if they still hold."
         self._streak.clear()
-        self._successes += 1
+        self._successes, self._stale = self._successes + 1, bool(self._failures or self._doubted)
         if any(plan.need / self.room >= failure.share for failure in self._doubted.values()):
             self._doubted, self._trials = {}, 0
         explained = all(failure.share >= _EXPLAINED for failure in self._failures.values())

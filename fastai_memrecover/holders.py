@@ -13,6 +13,7 @@ from traceback import walk_stack
 from typing import Any, NamedTuple
 
 import torch
+from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor
 
@@ -48,22 +49,31 @@ class Census:
         # A gradient has no Python object until it is asked for.
         gradients = [tensor.grad for tensor in self._tensors if tensor.is_leaf]
         self._tensors = list({id(each): each for each in self._tensors + gradients if each is not None}.values())
-        self.count, self._block_of, self._unclaimed = len(self._tensors), dict[int, int](), dict[int, int]()
+        self.count, self._block_of, self._sizes = len(self._tensors), dict[int, int](), dict[int, int]()
         self._starts = {id(tensor): list(_ranges(tensor)) for tensor in self._tensors}
+        self._owners: dict[int, str] = {}
         block = end = 0
         for start, stop in sorted({each for ranges in self._starts.values() for each in ranges}):
             block, end = (block, max(end, stop)) if start < end else (start, stop)
-            self._block_of[start], self._unclaimed[block] = block, end - block
-        self.bytes = sum(self._unclaimed.values())
+            self._block_of[start], self._sizes[block] = block, end - block
+        self.bytes = sum(self._sizes.values())
 
     @staticmethod
     def _is_on(tensor: Tensor, device: torch.device) -> bool:
         return tensor.device.type == device.type and tensor.device.index in (None, device.index or 0)
 
-    def claim(self, tensors: Iterable[Tensor | None]) -> int:
-        "The bytes of `tensors` that nobody has claimed before."
-        ranges = (each for tensor in tensors for each in self._starts.get(id(tensor), ()))
-        return sum(self._unclaimed.pop(self._block_of[start], 0) for start, _ in ranges)
+    def _blocks(self, tensors: Iterable[Tensor | None]) -> set[int]:
+        return {self._block_of[start] for tensor in tensors for start, _ in self._starts.get(id(tensor), ())}
+
+    def claim(self, name: str, tensors: Iterable[Tensor | None]) -> int:
+        "Give `name` the memory of `tensors` that nobody has claimed before, and return its size."
+        blocks = [block for block in self._blocks(tensors) if block not in self._owners]
+        self._owners.update(dict.fromkeys(blocks, name))
+        return sum(self._sizes[block] for block in blocks)
+
+    def owner_of(self, tensor: Tensor | None) -> str | None:
+        "Who has claimed the memory of `tensor`."
+        return next(map(self._owners.get, self._blocks([tensor])), None)
 
 # %% ../nbs/48_holders.ipynb #f43bcd2d
 class Holder(NamedTuple):
@@ -76,7 +86,7 @@ class Holder(NamedTuple):
 
 
 _LIBRARIES = "fastai", "fastcore", "torch", "IPython", "ipykernel"
-_OUTPUT_NAME = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|In|Out")
+_OUTPUT_NAME = re.compile(r"_{1,3}|__\w+__|_i{1,3}|_i?\d+|_[iod]h|In|Out")
 
 
 def _namespaces() -> list[dict[str, Any]]:
@@ -95,18 +105,11 @@ def _namespaces() -> list[dict[str, Any]]:
 def _roots(namespaces: list[dict[str, Any]]) -> Iterator[tuple[str, Any, str]]:
     variables = [(name, value) for space in namespaces for name, value in list(space.items())]
     variables = [(name, value) for name, value in variables if not _OUTPUT_NAME.fullmatch(str(name))]
-    names: dict[int, list[str]] = {}
-    for name, value in variables:
-        names.setdefault(id(value), []).append(name)
     shell = current_shell()
     outputs = dict(shell.history_manager.output_hist) if shell is not None else {}
     for name, value in sorted(variables, key=lambda variable: not issubclass(type(variable[1]), Learner)):
         also_output = any(value is output for output in outputs.values())
-        yield (
-            name,
-            value,
-            f"del {', '.join(dict.fromkeys(names[id(value)]))}; free_memory({'outputs=True' * also_output})",
-        )
+        yield name, value, f"del {{}}; free_memory({'outputs=True' * also_output})"
     for number, value in outputs.items():
         yield f"Out[{number}]", value, "free_memory(outputs=True)"
     yield "the last traceback", [getattr(sys, name, None) for name in ("last_value", "last_traceback")], "free_memory()"
@@ -123,26 +126,38 @@ def _parts_of(learn: Learner) -> Iterator[tuple[str, Any]]:
     yield "other", learn
 
 
+def _main_tensor(value: Any) -> Tensor | None:
+    "A tensor that shows whose memory `value` shares, if it is a tensor, a model, a Learner or a callback."
+    for kind, attribute in (Callback, "learn"), (Learner, "model"):
+        value = vars(value).get(attribute) if issubclass(type(value), kind) else value
+    if issubclass(type(value), torch.nn.Module):
+        return next(value.parameters(), None)
+    return value if issubclass(type(value), Tensor) else None
+
+
 def find_holders(census: Census) -> list[Holder]:
     "Who holds the tensors of `census`, largest first."
     namespaces = _namespaces()
     roots = list(_roots(namespaces))
     seen = {id(each) for each in (*namespaces, current_shell(), census, roots)}
 
-    def claim(value: Any) -> int:
+    sharers = {name: {name: None} for name, _, _ in roots}  # The variables to delete along with each
+
+    def claim(name: str, value: Any) -> int:
         tensors = list(tensors_reachable(value, seen))
-        return census.claim([*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)])
+        return census.claim(name, [*tensors, *(tensor.grad for tensor in tensors if tensor.is_leaf)])
 
     holders = []
     for name, value, remedy in roots:
         if issubclass(type(value), Learner):
             contents = dict(_parts_of(value))
-            parts = {"weights": census.claim(contents.pop("weights"))} | {
-                part: claim(each) for part, each in contents.items()
-            }
-            holders.append(
-                Holder(name, sum(parts.values()), remedy, {part: size for part, size in parts.items() if size})
-            )
+            parts = {"weights": census.claim(name, contents.pop("weights"))}
+            parts |= {part: claim(name, each) for part, each in contents.items()}
         else:
-            holders.append(Holder(name, claim(value), remedy, {}))
-    return sorted((holder for holder in holders if holder.bytes), key=lambda holder: -holder.bytes)
+            parts = {"": claim(name, value)}
+        if name.isidentifier() and (owner := census.owner_of(_main_tensor(value))):
+            sharers[owner][name] = None
+        if size := sum(parts.values()):
+            holders.append(Holder(name, size, remedy, {part: size for part, size in parts.items() if part and size}))
+    holders.sort(key=lambda holder: -holder.bytes)
+    return [holder._replace(remedy=holder.remedy.format(", ".join(sharers[holder.name]))) for holder in holders]

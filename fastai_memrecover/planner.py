@@ -19,6 +19,7 @@ from .autocast import AutocastState
 from .budget import Budget
 from .errors import Failure, classify, may_be_out_of_memory
 from .hooks import HookKey, forwards_replaced, hook_keys
+from .lockstep import run_in_lockstep
 from .losses import predictions_held
 from .plans import Ladder, Plan
 from .probe import probe
@@ -76,8 +77,8 @@ class Planner:
         while self._failed:
             failed = self._failed.pop(0)
             self.budget.failed(failed if failed.backs_off else next(tiers())[0])
-        while plan := self.budget.choose(tiers()):
-            spans = [span for span, pieces, _ in plan.regions if pieces > 1 and span not in self._layouts]
+        while plan := self.budget.choose(tiers()) or (self.budget.start_over() and self.budget.choose(tiers())):
+            spans = [each.span for each in plan.regions if each.pieces > 1 and each.span not in self._layouts]
             if not spans:
                 return plan
             self._rehearsed = True
@@ -130,12 +131,11 @@ class Planner:
             return recomputation(*args, **kwargs)
 
         def treat(region: Region, block: Block) -> Callable:
-            run = partial(recompute, block)
-            return (
-                run
-                if region.pieces == 1
-                else partial(run_in_pieces, block, run, self._layouts[region.span], region.pieces)
-            )
+            if region.pieces == 1:
+                return partial(recompute, block)
+            if region.lockstep:
+                return partial(run_in_lockstep, block, recompute, self._layouts[region.span], region.pieces)
+            return partial(run_in_pieces, block, partial(recompute, block), self._layouts[region.span], region.pieces)
 
         def once(*args: Any, **kwargs: Any) -> Any:
             waiting.close()  # From here on a callback finds the model as the user made it

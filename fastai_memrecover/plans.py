@@ -8,6 +8,7 @@ __all__ = ['SMALLEST_PIECE', 'Plan', 'piece_counts', 'Ladder']
 # %% ../nbs/33_plans.ipynb #1130d027
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from .blocks import Stretch, blocks_in, footprint, frees_memory, treated
@@ -32,13 +33,18 @@ class Plan(NamedTuple):
         return bool(self.regions or self.loss)
 
     @property
+    def splits_batchnorm(self) -> bool:
+        "Whether smaller pieces than needed would cost accuracy, or much time."
+        return self.effect >= Effect.SPATIAL_BATCHNORM or any(region.lockstep for region in self.regions)
+
+    @property
     def pieces(self) -> int:
         "How many pieces the batch is split into."
         return max((region.pieces for region in self.regions), default=1)
 
 
 # The fewest items over which BatchNorm was measured to train as well as over a whole batch.
-SMALLEST_PIECE = {Effect.NONE: 1, Effect.MASKS: 1, Effect.SPATIAL_BATCHNORM: 2, Effect.FLAT_BATCHNORM: 2}
+SMALLEST_PIECE = {Effect.NONE: 1, Effect.MASKS: 1, Effect.SPATIAL_BATCHNORM: 2, Effect.FLAT_BATCHNORM: 16}
 
 
 def piece_counts(items: int, smallest: int) -> list[int]:
@@ -53,6 +59,10 @@ def piece_counts(items: int, smallest: int) -> list[int]:
 # %% ../nbs/33_plans.ipynb #c8eeff14
 _LOSS_SUMMARIES = {LossPlan.IN_PIECES: "the loss in pieces", LossPlan.FROM_HOST: "the loss in pieces from host memory"}
 _BLOCK_COUNTS = 2, 4, 8, 16, 32
+
+
+def _split_summary(items: int, count: int) -> str:
+    return f"splitting {items} items into {count} pieces of up to {math.ceil(items / count)}"
 
 
 class _Recomputing(NamedTuple):
@@ -88,10 +98,12 @@ class Ladder:
 
     def tiers(self, items: int, size: int, exact: bool) -> Iterator[list[Plan]]:
         "The plans in each tier, for a batch of `items` with `size` values in all. A tier is built when it is reached."
-        for tier in range(2 if exact else len(Effect) + 1):
+        builders: list[Callable] = [self._recomputing, *(partial(self._splitting, effect, items) for effect in Effect)]
+        builders.append(partial(self._lockstep, items))
+        for tier, build in enumerate(builders[:2] if exact else builders):
             key = (tier, items if tier else 0)
             if key not in self._tiers:
-                self._tiers[key] = self._splitting(Effect(tier - 1), items) if tier else self._recomputing()
+                self._tiers[key] = build()
             scale = size / self.survey.size
             yield [plan._replace(need=self.survey.fixed + plan.need * scale, tier=tier) for plan in self._tiers[key]]
 
@@ -105,7 +117,7 @@ class Ladder:
             need = max(peak, kept + copies * self.survey.prediction) + share  # In a tie, smaller pieces are leaner
             summary = f"{plan.summary}, with {_LOSS_SUMMARIES[loss]}" if loss else plan.summary
             yield plan._replace(summary=summary, need=need, loss=loss)
-            if need <= peak + share:
+            if need <= 1.02 * peak + share or copies * self.survey.prediction < 0.05 * need:
                 return
 
     def _recomputing(self) -> list[Plan]:
@@ -144,10 +156,21 @@ class Ladder:
 
     def _blocks_to_split(self, effect: Effect) -> list[Stretch]:
         above = Stretch.of(Call("", [self.survey.root]))
-        blocks = blocks_in(above, lambda call: call.effect <= effect, self._refused[True])
+        blocks = blocks_in(above, lambda call: call.effect <= effect and not call.reads_values, self._refused[True])
         enough = 0.02 * footprint(self._model, ()).peak
         blocks = [block for block in blocks if footprint(block, ()).peak >= enough]
         return blocks if any(call.effect == effect for block in blocks for call in block.calls) else []
+
+    def _lockstep(self, items: int) -> list[Plan]:
+        "The pieces that are too small for a flat BatchNorm to normalise over."
+        blocks, plans = self._blocks_to_split(Effect.FLAT_BATCHNORM), list[Plan]()
+        effect = Effect.MASKS if any(call.random for block in blocks for call in block.calls) else Effect.NONE
+        for count in piece_counts(items, max(self._smallest, 2)) if blocks else ():
+            if items // count < SMALLEST_PIECE[Effect.FLAT_BATCHNORM]:
+                regions = tuple(Region(block.span, count, lockstep=True) for block in blocks)
+                summary = f"{_split_summary(items, count)}, sharing BatchNorm statistics, which is slow"
+                plans += self._with_each_loss(Plan(regions, summary, effect=effect), math.ceil(items / count) / items)
+        return plans
 
     def _splitting(self, effect: Effect, items: int) -> list[Plan]:
         "Largest pieces first: without recomputing inside them, then with."
@@ -163,6 +186,6 @@ class Ladder:
             largest = math.ceil(items / count)
             for suffix, inners, others in variants:
                 regions = (*(Region(b.span, count, inner) for b, inner in zip(blocks, inners, strict=True)), *others)
-                summary = f"splitting {items} items into {count} pieces of up to {largest}{suffix}"
+                summary = _split_summary(items, count) + suffix
                 plans += self._with_each_loss(Plan(regions, summary, effect=effect), largest / items)
         return plans

@@ -6,6 +6,7 @@
 __all__ = ['probe']
 
 # %% ../nbs/31_probe.ipynb #61bd9c45
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
@@ -24,7 +25,7 @@ from .hooks import HookKey, forwards_replaced, hooks_intercepted, muted
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
-from .rehearsal import Rehearsal, two_items
+from .rehearsal import Rehearsal, batch_size, two_items
 from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
 from .split import Layout, run_in_pieces
 from .state import ModuleState, Moment, RandomState
@@ -41,7 +42,9 @@ def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> b
         return first.keys() == second.keys() and all(_same(first[key], second[key], equal) for key in first)
     if isinstance(first, (MutableSequence, tuple)):
         return len(first) == len(second) and all(_same(a, b, equal) for a, b in zip(first, second, strict=True))
-    return bool(np.all(first == second))
+    if isinstance(first, weakref.ref):  # An RNN's, to weights that are compared where they are held
+        return True
+    return np.array_equal(first, second) if isinstance(first, np.ndarray) else bool(first == second)
 
 
 def _changed(tree: Any, axes: Axes, change: Callable[[Tensor], Tensor]) -> Any:
@@ -173,6 +176,8 @@ def probe(
     layouts: defaultdict[Span, set[Layout | None]] = defaultdict(set)
 
     def test(region: Region, block: Block, /, *args: Any, **kwargs: Any) -> Any:
+        if batch_size((args, kwargs)) < 2 and not any(axes_of_size((args, kwargs), 2)):  # Only one item got this far
+            return block.run(*args, **kwargs)
         trial, before = _Trial(block, (args, kwargs)), RandomState(device)
         output = block.run(*args, **kwargs)
         layouts[region.span].add(_unless_it_fails(partial(trial.layout, output, before.has_moved()), device))
@@ -184,4 +189,6 @@ def probe(
         _raise_faint_weights(model)
         forward = Router(model, device, observers, lambda region, block: partial(test, region, block)).forward(regions)
         _unless_it_fails(lambda: forward(*two_items(inputs)), device)
-    return {span: layouts[span].pop() if len(layouts[span]) == 1 else None for span, _, _ in regions}
+    return {
+        span: layouts[span].pop() if len(layouts[span]) == 1 else None for span in (region.span for region in regions)
+    }

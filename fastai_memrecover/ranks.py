@@ -9,6 +9,8 @@ __all__ = ['ranks_share_batchnorm', 'LocalBatches']
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -61,6 +63,15 @@ class _AverageGradients(Callback):
         _exchange(gradients, lambda flat: dist.all_reduce(flat.div_(group.size()), group=group))
 
 
+def _hang_up(group: Any) -> None:
+    "Make the other ranks' next exchange fail, even if this process lives on."
+    if dist.get_backend(group) == "gloo" and group.size() > 1:  # It closes its connections only after a timeout
+        neighbour = dist.get_global_rank(group, (group.rank() + 1) % group.size())
+        with suppress(RuntimeError):
+            never: Any = dist.irecv(torch.empty(1), neighbour, group, tag=2**20)
+            never.wait(timedelta(milliseconds=1))
+
+
 def ranks_share_batchnorm(model: nn.Module) -> bool:
     "Whether a pass through `model` talks to the other ranks, so that one rank cannot repeat it alone."
     several = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
@@ -85,7 +96,7 @@ class LocalBatches(Guard):
             with learn.added_cbs(_AverageGradients(wrapper)):
                 one_batch(*args)
         except torch.OutOfMemoryError:
-            dist.destroy_process_group()  # Their next exchange fails, instead of waiting for this rank
+            _hang_up(group)
             raise
         except RuntimeError as error:
             if "by peer" in str(error):

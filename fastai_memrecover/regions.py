@@ -31,6 +31,7 @@ class Region(NamedTuple):
     span: Span
     pieces: int = 1
     inner: tuple["Region", ...] = ()
+    lockstep: bool = False  # Do the pieces share their BatchNorm statistics?
 
 # %% ../nbs/30_regions.ipynb #15f5cc7e
 class Router:

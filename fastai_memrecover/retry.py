@@ -6,6 +6,7 @@
 __all__ = ['NothingFits', 'Retry']
 
 # %% ../nbs/37_retry.ipynb #bf16b0bf
+import gc
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -23,7 +24,7 @@ from .tracebacks import release
 from .undo import Undo
 
 # %% ../nbs/37_retry.ipynb #dbabf8ca
-_UNCERTAIN_RETRIES = 3  # After errors that may not be about memory, while planning, and with no plan left
+_UNCERTAIN_RETRIES = 4  # After errors that may not be about memory, while planning, and with no plan left
 
 
 class NothingFits(Exception):
@@ -72,6 +73,7 @@ class Retry:
             raisers = hooks_that_raised(error, self._model)
             release(error)
             self._restore(error, raisers)
+            gc.collect(1)  # A failed pass can leave cycles. The young generations take a millisecond.
             if isinstance(error, NotRepeatable) and self.planner:
                 self.planner.not_repeatable(error.label)
             else:

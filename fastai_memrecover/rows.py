@@ -63,15 +63,15 @@ class RowState(NamedTuple):
         "Set the value."
         self._holder(modules)[self.path[-1]] = value
 
-    def narrow(self, modules: Mapping[str, nn.Module], start: int, stop: int) -> None:
-        "Leave only the rows from `start` to `stop`. A single row is a starting value that every item shares."
+    def narrow(self, modules: Mapping[str, nn.Module], start: int, stop: int, counted: bool) -> None:
+        "Leave only the rows from `start` to `stop`. Unless the rows are `counted`, a single one is shared by all items."
         value = self.read(modules)
-        if type(value) is int and value != 1:
+        if type(value) is int:
             self.write(modules, len(range(value)[start:stop]))
         elif self.axes and len(tensors := tensors_in(value)) == len(self.axes):
             parts = [
                 x
-                if axis is None or x.ndim <= axis or x.size(axis) == 1
+                if axis is None or x.ndim <= axis or (x.size(axis) == 1 and not counted)
                 else x[(slice(None),) * axis + (slice(start, stop),)].contiguous()
                 for x, axis in zip(tensors, self.axes, strict=True)
             ]
@@ -79,7 +79,10 @@ class RowState(NamedTuple):
 
     def write_joined(self, modules: Mapping[str, nn.Module], values: Sequence[Any]) -> None:
         "Set the value to the rows of all `values`."
-        self.write(modules, join(values, self.axes) if self.axes else sum(values))
+        if all(
+            len(tensors_in(value)) == len(self.axes) and value is not None for value in values
+        ):  # Else it was not set
+            self.write(modules, join(values, self.axes) if self.axes else sum(values))
 
 
 def find_row_state(

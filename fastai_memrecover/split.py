@@ -35,6 +35,7 @@ class Layout(NamedTuple):
     outputs: Axes
     state: tuple[RowState, ...] = ()
     smallest: int = 1  # The fewest items that it takes at once
+    pools: bool = True  # Does each piece leave running statistics of its own, to be pooled?
 
 
 class _Observers:
@@ -73,18 +74,20 @@ def run_in_pieces(
     "Call `run` on each piece of the batch from the same module state, and join the outputs."
     modules, inputs = block.modules, list(zip(tensors_in((args, kwargs)), layout.inputs, strict=False))
     items = {x.size(axis) for x, axis in inputs if axis is not None and axis < x.ndim}
-    if len(items) != 1 or len(tensors_in((args, kwargs))) != len(layout.inputs):  # Not the call that was probed
+    if (
+        len(items) != 1 or max(items) < 2 or len(tensors_in((args, kwargs))) != len(layout.inputs)
+    ):  # Not the call that was probed
         return run(*args, **kwargs)
     sizes = [size for size in piece_sizes(items.pop(), pieces) if size]
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]
-    before, statistics = ModuleState(modules.values()), RunningStatistics(modules.values())
+    before, statistics = ModuleState(modules.values()), RunningStatistics(modules.values() if layout.pools else ())
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
     with hooks_intercepted(modules, block.observers, observers.collect):
         for piece, size, stop in zip(zip(*columns, strict=True), sizes, accumulate(sizes), strict=True):
             if outputs:
                 before.restore()
             for state in layout.state:
-                state.narrow(modules, stop - size, stop)
+                state.narrow(modules, stop - size, stop, counted=not all(each.axes for each in layout.state))
             piece_args, piece_kwargs = with_tensors((args, kwargs), piece)
             with statistics.watching_piece():
                 outputs.append(run(*piece_args, **piece_kwargs))

@@ -21,7 +21,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from .batchnorm import uses_batch_statistics
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from .nested import tensors_in, versions
-from .rehearsal import Rehearsal, storages_in
+from .rehearsal import Rehearsal, batch_size, storages_in
 from .state import RandomState
 
 # %% ../nbs/26_survey.ipynb #66a19f6b
@@ -30,8 +30,8 @@ class Effect(IntEnum):
 
     NONE = 0
     MASKS = 1  # Random numbers are drawn differently
-    SPATIAL_BATCHNORM = 2  # Statistics come from every position of a few items
-    FLAT_BATCHNORM = 3  # Statistics come from one value for each of a few items
+    SPATIAL_BATCHNORM = 2  # Statistics come from a few items, each with 16 positions or more
+    FLAT_BATCHNORM = 3  # Statistics come from a few items with fewer positions, often one
 
 
 @dataclass(eq=False)
@@ -47,6 +47,8 @@ class Call:
     working: int = 0  # What its largest single operation needs at once
     effect: Effect = Effect.NONE
     derived: bool = False  # Do its inputs need gradients?
+    random: bool = False
+    reads_values: bool = False  # Does Python read numbers from the batch? Then no sample shows all that it may do.
     writes_input: bool = False
     contained: bool = True  # Does it leave its weights alone, and call only its own submodules?
 
@@ -83,7 +85,9 @@ class _Surveyor(Rehearsal):
         super().__init__(model, device)
         self.stack, self.fixed, self.acting = [Call("")], 0, set[HookKey]()
         self._makers: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # Of the storages not yet counted as saved
-        self._from_batch = WeakSet(storages_in(inputs))
+        self._from_batch, self._casts = WeakSet(storages_in(inputs)), WeakSet[Any]()
+        self._in_hook = False
+        self._full_size = batch_size(inputs) > 2
 
     def _bytes(self, tree: Any) -> int:
         return sum(storage.nbytes() for storage in storages_in(tree) if storage in self._from_batch)
@@ -93,6 +97,10 @@ class _Surveyor(Rehearsal):
         call, read = self.stack[-1], self._bytes((args, kwargs))
         made = storages_in(result) - storages_in((args, kwargs))
         self._makers.update(dict.fromkeys(made, call))
+        if func is torch.ops.aten._local_scalar_dense.default and read and args[0].dtype is not torch.bool:
+            call.reads_values |= not self._in_hook
+        if func is torch.ops.aten._to_copy.default:
+            self._casts.update(made)
         if read:
             self._from_batch.update(storages_in(result))
             written = self._bytes(result)
@@ -103,7 +111,9 @@ class _Surveyor(Rehearsal):
 
     def count_saved(self, tensor: Tensor) -> None:
         for storage in storages_in(tensor):
-            if (maker := self._makers.pop(storage, None)) and storage in self._from_batch:
+            # Dropped-out weights go when their block is recomputed, but must not be scaled up from a sample.
+            droppable = storage in self._from_batch or (self._full_size and storage not in self._casts)
+            if (maker := self._makers.pop(storage, None)) and droppable:
                 maker.own += storage.nbytes()
             elif maker:
                 self.fixed += storage.nbytes()
@@ -118,7 +128,7 @@ class _Surveyor(Rehearsal):
             output = forward(*args, **kwargs)
         finally:
             self.stack.pop()
-        call.outputs = self._bytes(output)
+        call.outputs, call.random = self._bytes(output), before.has_moved()
         call.writes_input = versions((args, kwargs)) != writes
         called = {self.model.get_submodule(inner.name) for inner in call.walk()}
         call.contained = self.weights_written(module) == weights and called <= set(module.modules())
@@ -128,15 +138,18 @@ class _Surveyor(Rehearsal):
         ):
             call.chained = len(call.children) == len(module) > 0
         if uses_batch_statistics(module):
-            call.effect = Effect.SPATIAL_BATCHNORM if output[0, 0].numel() > 1 else Effect.FLAT_BATCHNORM
-        elif before.has_moved():
+            call.effect = Effect.SPATIAL_BATCHNORM if output[0, 0].numel() >= 16 else Effect.FLAT_BATCHNORM
+        elif call.random:
             call.effect = Effect.MASKS
+        call.reads_values |= any(child.reads_values for child in call.children)
         call.effect = max([call.effect, *(child.effect for child in call.children)])
         return output
 
     def record_hook(self, hook: Callable, key: HookKey, module: nn.Module, *args: Any) -> Any:
         attributes, writes, before = list(vars(module).values()), versions(args), RandomState(self.device)
+        self._in_hook = True
         result = hook(module, *args)
+        self._in_hook = False
         unchanged = len(attributes) == len(vars(module)) and all(map(operator.is_, attributes, vars(module).values()))
         if result is not None or not unchanged or versions(args) != writes or before.has_moved():
             self.acting.add(key)

@@ -77,16 +77,14 @@ class Gradients:
         self._dropped = []
 
     def restore(self) -> None:
-        "Put every gradient back."
-        for weight in self._absent:
+        "Put every gradient back, in the memory that it has. Dropped zeros stay dropped."
+        for weight in self._absent + self._dropped:
             weight.grad = None
         for weight in self._zero:
             if weight.grad is not None:
                 weight.grad.detach_().zero_()
-        self.refill_zeros()
         for weight, copy in self._copies:
-            weight.grad = None  # Freed before its replacement is made
-            weight.grad = copy.clone()
+            weight.grad = copy.clone() if weight.grad is None else weight.grad.detach_().copy_(copy)
 
 # %% ../nbs/36_undo.ipynb #1d8b3f07
 class Undo:

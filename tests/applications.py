@@ -123,17 +123,19 @@ def language_model(device="cpu", config=SMALL_LSTM, words=30, bs=8, length=12):
     return silent(language_model_learner(dls, AWD_LSTM, awd_lstm_lm_config | config, pretrained=False))
 
 
-def text_classifier(device="cpu", config=SMALL_LSTM, words=30, bs=8, length=40):
+def text_classifier(device="cpu", config=SMALL_LSTM, words=30, bs=8, length=40, bptt=8):
     set_seed(0)
     items = [(text, torch.tensor(len(text) % 2)) for text in texts(4 * bs + 3, words, length)]
-    options = {"bs": bs, "before_batch": partial(pad_input_chunk, seq_len=8), "num_workers": 0}
+    options = {"bs": bs, "before_batch": partial(pad_input_chunk, seq_len=bptt), "num_workers": 0}
     dls = DataLoaders(
         SortedDL(items[: 3 * bs], shuffle=True, **options), SortedDL(items[3 * bs :], **options), device=device
     )
     dls.vocab = list(map(str, range(words)))
     config = awd_lstm_clas_config | config
     return silent(
-        text_classifier_learner(dls, AWD_LSTM, 8, config, pretrained=False, n_out=2, loss_func=CrossEntropyLossFlat())
+        text_classifier_learner(
+            dls, AWD_LSTM, bptt, config, pretrained=False, n_out=2, loss_func=CrossEntropyLossFlat()
+        )
     )
 
 

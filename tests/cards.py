@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+RANDOM_STATE = torch.get_rng_state()
+
 
 def out_of_memory():
     return torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
@@ -30,7 +32,9 @@ class Card(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         old = {tensor.untyped_storage() for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)}
         for tensor in tree_leaves(result):
-            if not isinstance(tensor, torch.Tensor) or tensor.dtype is torch.uint8:  # Random states are on the host
+            if (
+                not isinstance(tensor, torch.Tensor) or tensor.shape == RANDOM_STATE.shape
+            ):  # Random states are on the host
                 continue
             if (storage := tensor.untyped_storage()) not in old and storage not in self._counted:
                 if self.used + storage.nbytes() > self.limit:

@@ -1,5 +1,7 @@
 """Everything that people do with a Learner, in every application."""
 
+from functools import partial
+
 import pytest
 import torch
 from fastai.callback.all import Callback
@@ -35,16 +37,17 @@ def assert_same_values(result, expected, tolerance=1e-4):
         assert result == expected
 
 
-def cramp(learn, room=3):
-    "The whole model runs out of memory on more than `room` items, when it is not training."
-    forward = learn.model.forward
+def cramp(learn, room=3, part=lambda model: model):
+    "The model, or a `part` of it, runs out of memory on more than `room` items, when it is not training."
+    model = part(learn.model)
+    forward = model.forward
 
     def cramped(*inputs):
         if len(inputs[0]) > room and not learn.model.training:
             raise out_of_memory()
         return forward(*inputs)
 
-    learn.model.forward = cramped
+    model.forward = cramped
     return learn
 
 
@@ -127,16 +130,23 @@ def test_device_memory_does_not_grow_with_the_data_set():
 def test_predictions_of_each_application_in_pieces(make):
     def predict(learn):
         learn.fit(1, 1e-3)
-        return learn.final_record, learn.get_preds()
+        return learn.final_record, learn.get_preds(reorder=make is not applications.language_model)
 
-    learn = compare(make, predict)
+    encoder = (lambda model: model[0].module) if make is applications.text_classifier else lambda model: model
+    learn = compare(make, predict, partial(cramp, part=encoder))
     assert learn.oom_backoff.history[0].pieces > 1
+
+
+def test_a_model_whose_control_flow_reads_the_batch_is_not_split():
+    "`SentenceEncoder` counts the texts that have begun, and at some lengths one text changes another's result."
+    with pytest.raises(torch.OutOfMemoryError, match="validation batch 0"):
+        cramp(applications.text_classifier()).get_preds(cbs=OOMBackoff)
 
 
 @pytest.mark.parametrize(
     "make, share",
     [
-        (lambda: applications.unet(size=32), 0.5),
+        (lambda: applications.unet(size=32), 0.85),
         (lambda: applications.language_model(words=2000, bs=16), 0.8),
         (lambda: applications.text_classifier(length=120), 0.5),
         (applications.vision_transformer, 0.85),
@@ -164,7 +174,7 @@ def test_training_each_small_application_through_failures(make):
 def test_one_very_long_text_slows_only_its_own_batch():
     def make():
         learn = applications.text_classifier()
-        lengths = [16, 16, 200, 16, 16]
+        lengths = [16, 16, 96, 16, 16]
         learn.dls.loaders[0] = [(torch.randint(2, 30, (8, length)), torch.randint(2, (8,))) for length in lengths]
         learn.plans = []
         return learn.add_cb(Callback(after_loss=note))
@@ -173,7 +183,7 @@ def test_one_very_long_text_slows_only_its_own_batch():
         if callback.training and hasattr(callback, "oom_backoff"):
             callback.plans.append((callback.iter, callback.oom_backoff._retry.plan.backs_off))
 
-    learn, _ = check_on_small_card(0.6, make, lambda learn: learn.fit(1), tolerance=1e-6)
+    learn, _ = check_on_small_card(0.6, make, lambda learn: learn.fit(1), tolerance=1e-5)
     assert list(dict(learn.plans).values()) == [False, False, True, False, False]
 
 

@@ -68,6 +68,31 @@ def test_batchnorm_pieces_are_large_and_even_and_update_the_statistics_once(item
     assert "BatchNorm now normalises each piece" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("items, room, pieces", [(9, 4, 3), (32, 10, 4)])
+def test_pieces_too_small_for_a_flat_batchnorm_keep_it_exact(items, room, pieces):
+    def make(failing):
+        return make_learner(
+            lambda: Cramped(resnet(1), lambda _: room if failing else 99), bs=items, items=(2 * items, 2)
+        )
+
+    assert check_with_failures(make).oom_backoff.history[0].pieces == pieces
+
+
+def test_pieces_in_lockstep_keep_their_dropout_masks_from_pass_to_pass():
+    def model():
+        return Cramped(
+            nn.Sequential(nn.Dropout(), nn.Flatten(), nn.BatchNorm1d(192, affine=False), nn.Linear(192, 3)), lambda _: 4
+        )
+
+    learn, seen = make_learner(model, items=(16, 2)), []
+    learn.model.inner[2].register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
+    learn.model.inner[0].register_forward_hook(lambda module, inputs, output: seen.append(output == 0))
+    learn.fit(1, cbs=(backoff := OOMBackoff()))
+    masks, normalised = seen[:2]
+    assert normalised.mean(0).abs().max() < 1e-9 and len(masks.flatten(1).unique(dim=0)) == 16
+    assert backoff.history[0].effect is Effect.MASKS
+
+
 def test_batchnorm_never_gets_a_piece_of_one():
     sizes = []
     with pytest.raises(torch.OutOfMemoryError):
@@ -178,7 +203,7 @@ def test_one_item_that_can_never_fit_ends_quickly_and_leaves_a_usable_learner():
     learn = make_learner(lambda: Cramped(resnet(2), lambda _: attempts.append(1) or 0), cbs=OOMBackoff)
     with pytest.raises(torch.OutOfMemoryError, match=r"training batch 0, of shape \(16, 3, 8, 8\).* Try ") as caught:
         fit(learn)
-    assert "Tried to allocate" in str(caught.value.__cause__) and len(attempts) <= 12
+    assert "Tried to allocate" in str(caught.value.__cause__) and len(attempts) <= 15
     learn.model.room, learn.dls = stock.model.room, make_learner().dls
     fit(learn)
     assert_same(learn, stock)
@@ -192,7 +217,7 @@ def test_a_loss_that_never_fits_ends_too():
     attempts = []
     with pytest.raises(torch.OutOfMemoryError, match="even when splitting"):
         make_learner(convnet, loss_func=loss).fit(1, cbs=OOMBackoff)
-    assert len(attempts) <= 12
+    assert len(attempts) <= 15
 
 
 def test_other_errors_pass_through_untouched():

@@ -108,7 +108,7 @@ def test_a_library_failure_that_stays_is_raised_as_it_was_after_a_few_tries():
     with pytest.raises(RuntimeError) as caught:
         fit(learn.add_cb(OOMBackoff))
     assert caught.value is raised[0]
-    assert 2 <= len(raised) <= 4
+    assert 2 <= len(raised) <= 5
 
 
 @pytest.mark.parametrize("text", LOST)

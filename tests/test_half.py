@@ -266,9 +266,9 @@ def test_a_compiled_fit_with_accumulation(dtype, capsys):
 @DTYPES
 @pytest.mark.parametrize("make", APPLICATIONS)
 def test_every_application(make, dtype, device):
-    expected = make(device).get_preds()[0]
+    expected = make(device).get_preds(reorder=False)[0]
     learn = make(device).add_cb(HalfPrecision(dtype))
-    torch.testing.assert_close(learn.get_preds()[0], expected, rtol=0, atol=0.06)
+    torch.testing.assert_close(learn.get_preds(reorder=False)[0], expected, rtol=0, atol=0.06)
     before = weights(learn)
     learn.fit(1)
     assert_ordinary(learn.model)

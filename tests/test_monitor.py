@@ -3,7 +3,7 @@ import time
 import matplotlib.pyplot as plt
 import pytest
 import torch
-from fastai.callback.all import Callback, CSVLogger, EarlyStoppingCallback, SaveModelCallback
+from fastai.callback.all import Callback, CSVLogger, EarlyStoppingCallback, SaveModelCallback, TrackerCallback
 
 from fastai_memrecover import MemoryMonitor, OOMBackoff, free_memory, limit_memory, monitor
 from fastai_memrecover.device import MIB
@@ -29,7 +29,8 @@ def test_the_columns_reach_the_loggers_and_nothing_else_changes(add_time):
     assert list(table.columns[3:6]) == ["accuracy", "peak_mib", "data_wait"] and len(table.columns) == 6 + add_time
     assert (table.peak_mib > 100).all() and table.data_wait.between(0, 1).all()
     assert len(learn.recorder.log) == len(learn.recorder.metric_names)
-    assert learn.validate() == stock.validate()
+    # fastai's trackers cannot follow a metric through `validate`.
+    assert learn.remove_cb(TrackerCallback).validate() == stock.remove_cb(TrackerCallback).validate()
 
 
 @pytest.mark.parametrize("loading, working, share", [(3, 1, 0.75), (0, 1, 0)])

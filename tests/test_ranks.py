@@ -34,7 +34,7 @@ class Exchanging(nn.SyncBatchNorm):
 
 def work(rank, port, device):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK="0")
-    os.environ["ACCELERATE_USE_CPU"] = str(device == "cpu")
+    os.environ.update(ACCELERATE_USE_CPU=str(device == "cpu"), OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     torch.backends.cudnn.deterministic = True
     torch.distributed.init_process_group("gloo")
@@ -77,6 +77,6 @@ def test_all_ranks_finish_with_the_unlimited_weights_or_all_stop(device, capfd):
     # The pool's processes outlive their errors, so the rank that is left must be told to stop.
     with multiprocessing.get_context("spawn").Pool(2) as pool:
         results = [pool.apply_async(work, (rank, port, device)) for rank in (1, 0)]
-        failed, other = (result.get(timeout) for result, timeout in zip(results, (180, 60), strict=True))
+        failed, other = (result.get(timeout) for result, timeout in zip(results, (120, 60), strict=True))
     assert "sync_bn=False" in failed and "peer" in other
     assert "Another rank has stopped" in capfd.readouterr().out

@@ -11,7 +11,7 @@ import torch
 from fastai.torch_core import TensorImage
 from torch import nn
 
-from fastai_memrecover import OOMBackoff, memory_report
+from fastai_memrecover import OOMBackoff, free_memory, memory_report
 from fastai_memrecover.card import read_card
 from fastai_memrecover.device import MIB
 
@@ -20,7 +20,8 @@ from learners import convnet, make_learner, vectors
 
 
 def bytes_added_by(make):
-    gc.collect()
+    memory_report("cpu")  # Its first look at pytest's frames refreshes their copies of old variables
+    free_memory()
     before = memory_report("cpu").tensor_bytes
     kept = make()
     gc.collect()
@@ -188,6 +189,7 @@ def test_a_report_does_not_start_cuda():
 
 
 @pytest.mark.cuda
+@pytest.mark.alone
 def test_the_figures_agree_with_torch_and_nvidia_smi():
     held, before = torch.zeros(300 * MIB, dtype=torch.uint8, device="cuda"), memory_report()
     code = "import torch; x = torch.zeros(2**28, device='cuda'); print(flush=True); input()"

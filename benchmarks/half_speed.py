@@ -1,0 +1,80 @@
+"""Images per second and peak memory through `Learner.fit`, with batches already on the GPU.
+
+Each workload has a process of its own, so that they can compile at the same time. Only one is ever timed at once.
+"""
+
+import argparse
+import copy
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from statistics import geometric_mean
+
+import torch
+from fastai.vision.all import OptimWrapper
+
+from fastai_memrecover import HalfPrecision, free_memory
+
+from workloads import CONVNEXT, WORKLOADS, Stopwatch, vision_model
+
+WARM_UP = 5
+FUSED_ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True)
+SET_UPS = {
+    "to_fp16": lambda make: make().to_fp16(init_scale=256),
+    "expert": lambda make: make(opt_func=FUSED_ADAMW).to_channelslast(amp_mode="bf16"),
+    "HalfPrecision": lambda make: make(cbs=HalfPrecision()),
+    "HalfPrecision, fp16": lambda make: make(cbs=HalfPrecision(torch.float16)),
+}
+
+
+def measure(workload, model, set_up, when_warm=torch.cuda.reset_peak_memory_stats, frozen=False):
+    "Images per second and peak MiB."
+    free_memory()
+    batches = WARM_UP + (80 if workload.bs == 32 else 16)
+    learn = set_up(partial(workload.learner, batches, 0, "cuda", copy.deepcopy(model)))
+    if frozen:
+        learn.freeze()
+    learn.fit(1, 1e-5, cbs=(watch := Stopwatch(WARM_UP, when_warm)))
+    assert learn.recorder.losses[-1].isfinite()
+    return watch.rate, torch.cuda.max_memory_allocated() / 2**20
+
+
+def run(name, compiled, turn, together):
+    workload = WORKLOADS[name]
+    model = vision_model(workload.arch)
+    together.wait()
+    with turn:
+        results = {label: measure(workload, model, set_up) for label, set_up in SET_UPS.items()}
+        print(name, {label: f"{rate:,.0f}/s, {peak:,.0f} MiB" for label, (rate, peak) in results.items()}, flush=True)
+        for frozen in (True, False) if workload == CONVNEXT else ():
+            stock, ours = (
+                measure(workload._replace(bs=8), model, SET_UPS[key], frozen=frozen)[1]
+                for key in ("to_fp16", "HalfPrecision")
+            )
+            print(f"{name}, batch 8, {frozen=}: {ours:,.0f} MiB against {stock:,.0f}, {ours / stock:.2f}x", flush=True)
+        free_memory()
+    together.wait()
+    if compiled:
+        callback = HalfPrecision(compile=True)
+        results["compiled"] = measure(
+            workload, model, lambda make: make(cbs=callback), lambda: (together.wait(), turn.acquire())
+        )
+        turn.release()
+        assert callback.history[-1].compiled
+        print(name, f"compiled: {results['compiled'][0]:,.0f}/s", flush=True)
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-compile", action="store_true")
+    compiled, context = not parser.parse_args().no_compile, multiprocessing.get_context("spawn")
+    with context.Manager() as manager, ProcessPoolExecutor(len(WORKLOADS), context) as pool:
+        shared = {
+            "compiled": compiled,
+            "turn": manager.Lock(),
+            "together": manager.Barrier(len(WORKLOADS), timeout=400),
+        }
+        rows = list(pool.map(partial(run, **shared), WORKLOADS))
+    for label in rows[0]:
+        print(f"{label}: {geometric_mean(row[label][0] / row['to_fp16'][0] for row in rows):.2f}x to_fp16")

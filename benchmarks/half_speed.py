@@ -23,7 +23,6 @@ SET_UPS = {
     "to_fp16": lambda make: make().to_fp16(init_scale=256),
     "expert": lambda make: make(opt_func=FUSED_ADAMW).to_channelslast(amp_mode="bf16"),
     "HalfPrecision": lambda make: make(cbs=HalfPrecision()),
-    "HalfPrecision, fp16": lambda make: make(cbs=HalfPrecision(torch.float16)),
 }
 
 
@@ -51,7 +50,7 @@ def run(name, compiled, turn, together):
                 measure(workload._replace(bs=8), model, SET_UPS[key], frozen=frozen)[1]
                 for key in ("to_fp16", "HalfPrecision")
             )
-            print(f"{name}, batch 8, {frozen=}: {ours:,.0f} MiB against {stock:,.0f}, {ours / stock:.2f}x", flush=True)
+            print(f"{name}, batch 8, {frozen=}: {ours:,.0f} MiB against {stock:,.0f}, {ours / stock:.3f}x", flush=True)
         free_memory()
     together.wait()
     if compiled:

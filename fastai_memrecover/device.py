@@ -32,7 +32,7 @@ def _counter(device: torch.device, name: str, which: str = "current") -> int:
 def _cuda_limit(device: torch.device) -> int:
     free, total = torch.cuda.mem_get_info(device)
     return min(
-        free + _counter(device, "reserved_bytes"), int(torch.cuda.get_per_process_memory_fraction(device) * total)
+        free + _counter(device, "reserved_bytes"), int(torch.cuda.get_per_process_memory_fraction(device.index) * total)
     )
 
 

@@ -36,7 +36,7 @@ _DEVICE_FULL = _any_of(
 )
 _LIBRARY_FAILED = _any_of(
     r"ALLOC(ATION)?_FAILED",
-    r"CUDNN_STATUS_(NOT_SUPPORTED|NOT_INITIALIZED|INTERNAL_ERROR)|CUBLAS_STATUS_NOT_INITIALIZED",
+    r"CUDNN_STATUS_(NOT_SUPPORTED|NOT_INITIALIZED|INTERNAL_ERROR)|CUBLAS_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)",
     r"unable to find (a valid cuDNN algorithm|an engine)",
     r"NVML_SUCCESS == .*CUDACachingAllocator",
     r"could not (create|execute) a primitive$",  # oneDNN, on the CPU
@@ -67,9 +67,11 @@ def classify(
         return Failure.OUT_OF_MEMORY if device.type == "cpu" else Failure.OTHER
     if isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(text):
         return Failure.OUT_OF_MEMORY
+    # Kernels fail late: a bad embedding index often surfaces as cuBLAS failing to allocate.
+    if (_LIBRARY_FAILED.search(text) or "_STATUS_" in text) and not device_works(device):
+        return Failure.CONTEXT_LOST
     if _LIBRARY_FAILED.search(text):
-        # Kernels fail late: a bad embedding index often surfaces as cuBLAS failing to allocate.
-        return Failure.PERHAPS_OUT_OF_MEMORY if device_works(device) else Failure.CONTEXT_LOST
+        return Failure.PERHAPS_OUT_OF_MEMORY
     wrapped = getattr(error, "inner_exception", error.__cause__)  # torch.compile uses the first
     return Failure.OTHER if wrapped in (None, error) else classify(wrapped, device)
 

@@ -139,8 +139,15 @@ def assign_roles(model: nn.Module, dtype: torch.dtype, flow: Flow) -> Roles:
         )
         if hooked or too_large or not _can_be_halved(module, name in flow.inner):
             kept.update(own)
+    for module in modules.values():
+        # `WeightDropout` holds one of its RNN's weights, and cuDNN takes them in one dtype only.
+        lent = [weight for name, weight in module.named_parameters(recurse=False) if name.endswith("_raw")]
+        if lent and isinstance(rnn := next(module.children(), None), nn.RNNBase):
+            (kept.difference_update if kept.isdisjoint(rnn.parameters()) else kept.update)(lent)
     for name, module in modules.items():
         # Autocast would run these on fp32 copies of their input, which costs time and memory and gains nothing.
-        if isinstance(module, _FUSED_NORMS) and name in flow.inner and kept.isdisjoint(module.parameters()):
+        fused_norm = isinstance(module, _FUSED_NORMS) and name in flow.inner
+        # And it would hand an RNN to a CPU library that may not have the dtype.
+        if (fused_norm or isinstance(module, nn.RNNBase)) and kept.isdisjoint(module.parameters()):
             pinned[module] = dtype
     return Roles([weight for weight in model.parameters() if weight not in kept and weight.is_floating_point()], pinned)

@@ -17,12 +17,13 @@ from torch import Tensor, nn
 
 from .conversion import Autocast, Pinned
 from .device import device_of
+from .fast_batchnorm import fast_forward, is_plain_batchnorm
 from .hooks import forwards_replaced
 from .nested import map_tensors
 from .roles import Flow, assign_roles
 
 # %% ../nbs/52_twin.ipynb #4adcb2a0
-_LARGE = 2**20  # Weights in a layer, from which a second cast takes little time beside the layer's own
+_LARGE = 2**17  # Weights in a layer, from which a second cast takes little time beside the layer's own
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -74,6 +75,10 @@ class Twin:
         self._trainable = [weight.requires_grad for weight in self.weights]
         halved, pinned = assign_roles(model, dtype, flow)
         self._forwards: dict[nn.Module, Callable] = {m: Pinned(m.forward, precision) for m, precision in pinned.items()}
+        if channels_last and not compiled:
+            self._forwards |= {
+                m: functools.partial(fast_forward, m) for m in filter(is_plain_batchnorm, model.modules())
+            }
         wanted = set(halved)
         for layer in filter(_is_large_and_frozen, model.modules()):
             if layer.weight in wanted:

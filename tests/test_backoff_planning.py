@@ -15,7 +15,17 @@ from fastai_memrecover import OOMBackoff
 from fastai_memrecover.survey import Effect
 
 from cards import Card, Cramped, FailOnce, out_of_memory
-from learners import assert_same, check_on_small_card, check_with_failures, convnet, fit, images, make_learner, resnet
+from learners import (
+    assert_same,
+    check_on_small_card,
+    check_with_failures,
+    convnet,
+    fit,
+    head,
+    images,
+    make_learner,
+    resnet,
+)
 
 
 def peak_of(learn, train=fit):
@@ -66,6 +76,19 @@ def test_batchnorm_pieces_are_large_and_even_and_update_the_statistics_once(item
     torch.testing.assert_close(*(dict(each.model.named_buffers()) for each in (learn, stock)), rtol=1e-9, atol=1e-9)
     assert backoff.history[0].effect is Effect.SPATIAL_BATCHNORM
     assert "BatchNorm now normalises each piece" in capsys.readouterr().out
+
+
+def test_per_piece_batchnorm_has_the_gradients_of_a_model_written_that_way():
+    class InHalves(nn.Sequential):
+        def forward(self, x):
+            return torch.cat([nn.Sequential.forward(self, half) for half in x.chunk(2)])
+
+    def train(wrap, cbs):
+        learn = make_learner(lambda: nn.Sequential(wrap(resnet(2)[0]), head(4)), items=(48, 2), cbs=cbs)
+        fit(learn)
+        return list(learn.model.parameters())
+
+    torch.testing.assert_close(train(lambda body: Cramped(body, lambda _: 8), OOMBackoff), train(InHalves, None))
 
 
 @pytest.mark.parametrize("items, room, pieces", [(9, 4, 3), (32, 10, 4)])

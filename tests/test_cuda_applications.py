@@ -35,8 +35,9 @@ def test_lr_find_fit_and_get_preds_in_half_the_memory(make, monkeypatch):
         learn = make().add_cbs(cbs)
         learn.lr_find(end_lr=1e-4, num_it=6, show_plot=False, suggest_funcs=None)
         learn.fit(1, 1e-4)
+        loss = learn.final_record[1]
         predictions = learn.get_preds(dl=[learn.dls.valid.one_batch()])[0]
-        return learn.final_record[1], type(predictions), predictions.shape
+        return loss, type(predictions), predictions.shape
 
     torch.cuda.reset_peak_memory_stats()
     loss, *form = work()

@@ -18,9 +18,8 @@ from .device import MIB, device_of, room
 from .errors import may_be_out_of_memory
 from .freeing import cure_earlier_failures
 from .loading import BatchTransforms, loader_diverted
-from .losses import LossInPieces, LossPlan
+from .losses import LossInPieces, LossPlan, waiting_on_host
 from .messages import Announcer, Change, cannot_place, cannot_repeat_alone, nothing_fits, say
-from .nested import map_tensors
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .repair import drop_graph, optimized_weights, weights_of
@@ -71,7 +70,7 @@ class OOMBackoff(LocalBatches):
 
     def _transform(self, steps: BatchTransforms, batch: Any) -> Any:
         device = steps.device or torch.device("cpu")
-        retry = Retry(steps, (batch,), device, self._planners, self.option("exact", False))
+        retry = Retry(steps, (batch,), device, self._planners, self.option("exact", False), has_loss=False)
         remember = partial(Undo, [steps], [], batch, device, self._loader_habits)
         with self._explained(retry, f"{self._phase()} transforms", steps.batches_done):
             result = retry.run(lambda: steps(batch), remember, self._make_room)
@@ -135,9 +134,8 @@ class OOMBackoff(LocalBatches):
             self._loss_scope.close()
         if not (self._retry and self._retry.plan.loss is LossPlan.FROM_HOST):
             return backward()
-        learn.pred = map_tensors(lambda tensor: tensor.detach().cpu(), learn.pred)
-        backward()
-        learn.pred = map_tensors(lambda tensor: tensor.to(device_of(learn.model)), learn.pred)
+        with waiting_on_host(vars(learn), "pred"):
+            backward()
 
     def after_backward(self) -> None:
         "The gradients are complete, so there is no going back."

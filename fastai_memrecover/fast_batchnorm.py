@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 # %% ../nbs/57_fast_batchnorm.ipynb #dc89ba20
-_LARGE = 2**23  # Values in the input
+_LARGE = 2**25  # Values in the input
 
 
 @functools.cache
@@ -43,7 +43,7 @@ def fast_forward(norm: Any, input: Tensor) -> Tensor:
     if (
         input.numel() >= _LARGE
         and input.is_cuda
-        and input.element_size() == 2
+        and input.dtype is torch.bfloat16  # cuDNN takes fp16, and is as fast
         and input.is_contiguous(memory_format=torch.channels_last)
         and norm.training
         and norm.momentum is not None

@@ -20,7 +20,7 @@ from .budget import Budget
 from .errors import Failure, classify, may_be_out_of_memory
 from .hooks import HookKey, forwards_replaced, hook_keys
 from .lockstep import run_in_lockstep
-from .losses import predictions_held
+from .losses import LossPlan, predictions_held
 from .plans import Ladder, Plan
 from .probe import probe
 from .recompute import Block, Recomputation
@@ -44,8 +44,9 @@ def kind_of_work(model: nn.Module, device: torch.device) -> Hashable:
 class Planner:
     "Finds and follows plans for one kind of work. It holds names and numbers, never the model."
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, has_loss: bool = True) -> None:
         self._device, self.budget = device, Budget()
+        self._predictions = predictions_held(device) if has_loss else {LossPlan.WHOLE: 1.0}
         self._ladder: Ladder | None = None
         self._layouts: dict[Span, Layout] = {}
         self._verified: set[tuple[Region, ...]] = set()
@@ -71,7 +72,7 @@ class Planner:
 
     def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool) -> Plan | None:
         "The best plan for `model(*inputs)` in `room` bytes, or None if all have failed."
-        ladder = self._ladder = self._ladder or Ladder(self._survey(model, inputs), predictions_held(self._device))
+        ladder = self._ladder = self._ladder or Ladder(self._survey(model, inputs), self._predictions)
         tiers = partial(ladder.tiers, batch_size(inputs) if can_take_items(inputs) else 1, input_size(inputs), exact)
         self.budget.observe(room)
         while self._failed:

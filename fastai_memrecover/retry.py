@@ -41,7 +41,9 @@ class Retry:
         device: torch.device,
         planners: dict[Hashable, Planner],  # By kind of work. One is added at the first failure.
         exact: bool,
+        has_loss: bool = True,  # Is a loss computed on the model's output?
     ) -> None:
+        self._has_loss = has_loss
         self._model, self.inputs, self.device, self._planners, self.exact = model, inputs, device, planners, exact
         self.planner = planners.get(kind_of_work(model, device)) if planners else None
         self.plan, self.failures, self.done = Plan(), 0, False
@@ -100,6 +102,8 @@ class Retry:
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()
         self.plan = plan or self.plan
+        if self.plan.loss and self.device.type == "cuda":  # Or small tensors would break up the last prediction's block
+            torch.cuda.empty_cache()
         if self.plan.pieces > 1:
             undo.gradients.drop_zeros()
 
@@ -120,7 +124,7 @@ class Retry:
         if self.failures == 1 and make_room():
             return
         if self.planner is None:
-            self.planner = self._planners[kind_of_work(self._model, self.device)] = Planner(self.device)
+            self.planner = self._planners[kind_of_work(self._model, self.device)] = Planner(self.device, self._has_loss)
         self.planner.failed(self.plan if started else None, raisers)
 
     def _give_up(self) -> NoReturn:

@@ -85,7 +85,9 @@ class _Surveyor(Rehearsal):
         super().__init__(model, device)
         self.stack, self.fixed, self.acting = [Call("")], 0, set[HookKey]()
         self._makers: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # Of the storages not yet counted as saved
-        self._from_batch, self._casts = WeakSet(storages_in(inputs)), WeakSet[Any]()
+        # The storages that grow with the batch, those computed from its values, and casts
+        self._from_batch, self._from_values = WeakSet(storages_in(inputs)), WeakSet(storages_in(inputs))
+        self._casts = WeakSet[Any]()
         self._in_hook = False
         self._full_size = batch_size(inputs) > 2
 
@@ -97,15 +99,18 @@ class _Surveyor(Rehearsal):
         call, read = self.stack[-1], self._bytes((args, kwargs))
         made = storages_in(result) - storages_in((args, kwargs))
         self._makers.update(dict.fromkeys(made, call))
-        if func is torch.ops.aten._local_scalar_dense.default and read and args[0].dtype is not torch.bool:
-            call.reads_values |= not self._in_hook
-        if func is torch.ops.aten._to_copy.default:
+        name = func.overloadpacket.__name__
+        if any(storage in self._from_values for storage in storages_in((args, kwargs))):
+            call.reads_values |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
+            if not (name.startswith("new_") or name.endswith("_like")):  # These take only a shape or a dtype
+                self._from_values.update(storages_in(result))
+        if name == "_to_copy":
             self._casts.update(made)
         if read:
             self._from_batch.update(storages_in(result))
             written = self._bytes(result)
             # Its gradient, its input's, and one more: a convolution's workspace, or a shortcut's gradient.
-            extra = max(read, written) if "conv" in func.__name__ else min(read, written)
+            extra = max(read, written) if "conv" in name else min(read, written)
             call.working = max(call.working, read + written + extra if made else 0)
         return result
 

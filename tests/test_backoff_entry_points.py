@@ -260,8 +260,8 @@ def test_batch_transforms_in_pieces(image_learner):
 
 
 def test_augmentation_in_pieces_skips_and_repeats_no_item(image_learner):
-    expected = batches_seen(image_learner(aug_transforms()))
-    learn = crowded(room=3)(image_learner(aug_transforms(), cbs=OOMBackoff))
+    expected = batches_seen(image_learner(aug_transforms(size=8)))
+    learn = crowded(room=3)(image_learner(aug_transforms(size=8), cbs=OOMBackoff))
     assert_same_values([y for _, y in batches_seen(learn)], [y for _, y in expected])
     assert (learn.oom_backoff.history[0].phase, learn.oom_backoff.history[0].effect) == (
         "training transforms",

@@ -34,7 +34,7 @@ def test_the_memory_is_back_by_the_time_the_error_is_seen(cbs, restored):
 
 def test_a_failure_without_the_callback_makes_way_for_the_next_model(capsys):
     def train(**kwargs):
-        CONVNEXT._replace(bs=8).learner(batches=2, **kwargs).to_fp16().fit(1)
+        CONVNEXT._replace(bs=8).learner(batches=2, **kwargs).to_fp16(init_scale=1).fit(1)
 
     with limit_memory(5500):
         try:

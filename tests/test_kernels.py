@@ -44,13 +44,13 @@ def test_in_the_interpreter():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize(
-    "shape, twice", [((64, 64, 56, 56), False), ((37, 200, 35, 35), False), ((90, 2048, 7, 7), True)]
+    "shape, twice", [((171, 64, 56, 56), False), ((141, 200, 35, 35), False), ((340, 2048, 7, 7), True)]
 )
-def test_on_a_gpu(shape, twice, dtype):
+def test_on_a_gpu(shape, twice):
     assert (
-        type(compare(fast_batchnorm.fast_forward, shape, dtype, "cuda", twice).grad_fn).__name__ == "BatchNormBackward"
+        type(compare(fast_batchnorm.fast_forward, shape, torch.bfloat16, "cuda", twice).grad_fn).__name__
+        == "BatchNormBackward"
     )
 
 

@@ -56,7 +56,7 @@ class Budget:
         "The first plan that should fit, else the last that might, else None."
         shares = [failure.share for failure in self._failures.values()]
         margin = min([_MARGIN, *(0.95 * share for share in shares if share >= _EXPLAINED)])
-        smallest, last_resort = math.inf, None
+        smallest, last_resorts = math.inf, list[Plan]()
         for tier, plans in enumerate(tiers):
             failure = self._failures.get(tier, _Failure(math.inf, math.inf))
             untried = [plan for plan in plans if plan.need / self.room < failure.share]
@@ -67,9 +67,15 @@ class Budget:
             if leanest and (leanest.need < 0.9 * smallest or min(shares, default=1) < _EXPLAINED):
                 if leanest.need <= _WORTH_A_TRY * self.room:
                     return leanest
-                last_resort = leanest
+                last_resorts.append(leanest)
             smallest = min([smallest, *map(_need, plans)])
-        return last_resort if last_resort and last_resort.need / self.room < min(shares, default=math.inf) else None
+        # The leanest of all, and in case the estimates are wrong about splitting, the leanest that does not split.
+        hopeful = (
+            plan
+            for plan in reversed(last_resorts)
+            if plan.tier == 0 or plan.need / self.room < min(shares, default=math.inf)
+        )
+        return next(hopeful, None)
 
     def failed(self, plan: Plan) -> None:
         "Learn that `plan` ran out of memory."

@@ -111,7 +111,10 @@ class _Surveyor(Rehearsal):
             written = self._bytes(result)
             # Its gradient, its input's, and one more: a convolution's workspace, or a shortcut's gradient.
             extra = max(read, written) if "conv" in name else min(read, written)
-            call.working = max(call.working, read + written + extra if made else 0)
+            in_place = not made or (
+                name == "add" and storages_in(args) & self._storages
+            )  # A bias, unless it is watched
+            call.working = max(call.working, 0 if in_place else read + written + extra)
         return result
 
     def count_saved(self, tensor: Tensor) -> None:

@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .conversion import Autocast, Pinned
+from .conversion import Autocast, pinned_forward
 from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
 from .hooks import forwards_replaced
@@ -74,7 +74,7 @@ class Twin:
         self.weights = list(model.parameters())
         self._trainable = [weight.requires_grad for weight in self.weights]
         halved, pinned = assign_roles(model, dtype, flow)
-        self._forwards: dict[nn.Module, Callable] = {m: Pinned(m.forward, precision) for m, precision in pinned.items()}
+        self._forwards: dict[nn.Module, Callable] = {m: pinned_forward(m, precision) for m, precision in pinned.items()}
         if channels_last and not compiled:
             self._forwards |= {
                 m: functools.partial(fast_forward, m) for m in filter(is_plain_batchnorm, model.modules())

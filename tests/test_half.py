@@ -248,6 +248,17 @@ def test_a_failed_compilation_is_reported_and_the_fit_goes_on(monkeypatch, capsy
     assert capsys.readouterr().out.count("Compiling failed") == 1
 
 
+def test_the_model_compiles_to_one_graph_that_later_fits_reuse(monkeypatch):
+    graphs = []
+    torch.compiler.reset()
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(graph) or graph)
+    learn = learner(items=(32, 16))
+    for _ in range(2):
+        learn.fit(1, cbs=HalfPrecision(compile=True))
+    torch.compiler.reset()
+    assert len(graphs) == 2  # Training and validation
+
+
 @pytest.mark.cuda
 @DTYPES
 def test_a_compiled_fit_with_accumulation(dtype, capsys):

@@ -132,6 +132,8 @@ class OOMBackoff(LocalBatches):
         learn = self.learn
         if self._loss_scope is not None:
             self._loss_scope.close()
+        if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
+            self.after_backward()  # Such a hook may take a step, which could not be undone
         if not (self._retry and self._retry.plan.loss is LossPlan.FROM_HOST):
             return backward()
         with waiting_on_host(vars(learn), "pred"):

@@ -34,12 +34,13 @@ class Budget:
         self._failures: dict[int, _Failure] = {}  # The smallest in each tier
         self._doubted: dict[int, _Failure] = {}  # Set aside, to see whether they still hold
         self._streak = Counter[int]()  # The failures in each tier since the last success
-        self._successes = self._trials = 0
+        self._successes = self._trials = self._roomier = 0
         self._stale = False
 
     def observe(self, room: float) -> None:
-        "Take a new reading of the room. Small changes are ignored, so that the plan does not flutter."
-        if not 0.95 * self.room < room < 1.1 * self.room:
+        "Take a new reading of the room. Small or brief gains are ignored, so that the plan does not flutter."
+        self._roomier = self._roomier + 1 if room > 1.1 * self.room else 0  # fastai holds an extra batch half the time
+        if not 0.95 * self.room < room < 1.5 * self.room or self._roomier > 4:
             ratio, self.room = self.room / max(room, 1), max(room, 1)
             for failures in self._failures, self._doubted:
                 for tier, (share, ceiling) in failures.items():

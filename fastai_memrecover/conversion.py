@@ -8,6 +8,7 @@ __all__ = ['Model', 'check_dtype', 'pinned_forward', 'Autocast', 'convert_to_hal
 # %% ../nbs/51_conversion.ipynb #07fd025e
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -37,7 +38,11 @@ def _run_pinned(forward: Callable, dtype: torch.dtype, /, *args: Any, **kwargs: 
 
 def pinned_forward(module: nn.Module, dtype: torch.dtype) -> Callable:
     "A `forward` for `module` that runs outside autocast, on inputs cast to `dtype`."
-    return partial(_run_pinned, module.forward, dtype)  # `torch.compile` takes an equal partial for the same one
+    forward = module.forward
+    # `torch.compile` takes an equal partial for the same one, where a new bound method would make it start again.
+    return partial(
+        _run_pinned, partial(forward.__func__, module) if isinstance(forward, MethodType) else forward, dtype
+    )
 
 
 class Autocast(Around):

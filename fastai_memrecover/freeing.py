@@ -7,9 +7,10 @@ __all__ = ['awaiting_debugger', 'Cure', 'cure_earlier_failures', 'free_memory']
 
 # %% ../nbs/43_freeing.ipynb #78c23850
 import gc
-import itertools
 import sys
+from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 from weakref import WeakSet
@@ -22,7 +23,7 @@ from fastai.learner import Learner
 from .autocast import close_leaks
 from .device import MIB, empty_caches, memory_in_use
 from .reachable import holds_tensors
-from .repair import drop_tensors, finish_lr_find, repair, run_all, set_hypers, was_cut_short
+from .repair import drop_tensors, lr_find_backup, repair, run_all, was_cut_short
 from .tracebacks import current_shell, live_objects, release_all
 from .wrapping import entry_points, learner_failed_in_batch
 
@@ -35,13 +36,13 @@ class Cure(NamedTuple):
 
     freed_mib: float = 0
     closed_autocast: bool = False
-    undid_lr_find: bool = False
+    backups: Sequence[Path] = ()  # Of the weights from before a failed `lr_find`
 
     def __str__(self) -> str:
         done = [
             f"freed {self.freed_mib:,.0f} MiB" * (self.freed_mib >= 1),
             "closed the autocast block that it left open" * self.closed_autocast,
-            "restored the weights from before its lr_find" * self.undid_lr_find,
+            *(f"kept the weights from before its lr_find, for learn.load({file.stem!r})" for file in self.backups),
         ]
         return f"Cleaned up after an earlier failure: {', '.join(filter(None, done))}." if any(done) else ""
 
@@ -77,24 +78,15 @@ class _Remains:
             precision.autocast = None
         return closed > 0
 
-    def undo_lr_find(self) -> bool:
-        "Only where nothing has been trained since: the Learner's last rates are still the finder's."
-        undone = False
-        for finder, learn in itertools.product(self.finders, self.damaged):
-            rates = vars(finder).get("hps", {}).get("lr")
-            if (
-                rates
-                and "recorder" in vars(learn)
-                and learn.recorder.lrs[: len(rates)] == rates
-                and finder.learn is None
-            ):
-                hypers = [dict(hyper) for hyper in learn.opt.hypers]
-                undone |= finish_lr_find(learn, finder)
-                set_hypers(learn, hypers)  # They may be those of a fit that is starting
-        return undone
+    def rescue_backups(self) -> list[Path]:
+        "The user may have changed the weights since, so the backup of a failed `lr_find` is kept and not loaded."
+        backups = [lr_find_backup(finder) for finder in self.finders if finder.learn not in self.running]
+        return [
+            file.rename(file.parent.with_name(f"before_lr_find_{file.parent.name}.pth")) for file in backups if file
+        ]
 
-    def cure(self, every_error: bool) -> tuple[bool, bool, bool]:
-        closed, undone = self.close_autocast(), self.undo_lr_find()
+    def cure(self, every_error: bool) -> tuple[bool, bool, list[Path]]:
+        closed, backups = self.close_autocast(), self.rescue_backups()
         run_all(
             [
                 *(partial(repair, learn) for learn in self.damaged),
@@ -105,7 +97,7 @@ class _Remains:
         errors = [error for error in self.errors if every_error or holds_tensors(error)]
         if errors:
             release_all(errors)
-        return bool(errors or self.holding), closed, undone
+        return bool(errors or self.holding), closed, backups
 
 
 def cure_earlier_failures(
@@ -114,11 +106,11 @@ def cure_earlier_failures(
 ) -> Cure:
     "Repair the Learners that failed, and free what they and old tracebacks hold."
     before = memory_in_use()
-    found, closed, undone = _Remains(starting).cure(every_error=collect)
+    found, closed, backups = _Remains(starting).cure(every_error=collect)
     if not (found or collect):
-        return Cure(0, closed, undone)
+        return Cure(0, closed, backups)
     gc.collect()
-    return Cure(max(0, before - memory_in_use()) / MIB, closed, undone)
+    return Cure(max(0, before - memory_in_use()) / MIB, closed, backups)
 
 # %% ../nbs/43_freeing.ipynb #b50deb39
 def _drop_outputs(shell: Any) -> None:
@@ -145,6 +137,7 @@ def free_memory(
     before = memory_in_use()
     if outputs and (shell := current_shell()) is not None:
         _drop_outputs(shell)
-    cure_earlier_failures(collect=True)
+    if (cure := cure_earlier_failures(collect=True)).backups:
+        print(cure)
     empty_caches()
     return max(0, before - memory_in_use()) / MIB

@@ -72,7 +72,7 @@ def _kernels() -> dict[tuple, Callable]:
     return kernels
 
 
-_KERNELS = _kernels()
+_KERNELS, _HYPERS = _kernels(), ("lr", "wd", "mom", "sqr_mom", "eps")
 
 
 @torch.no_grad()
@@ -94,7 +94,7 @@ def fused_step(opt: Any) -> bool:
                     (weight, gradient, state)
                 )
     for (index, decays, *_), members in groups.items():
-        hyper = {name: float(value) for name, value in opt.hypers[index].items()}
+        hyper = {name: float(value) for name, value in opt.hypers[index].items() if name in _HYPERS}
         kernel(*map(list, zip(*members, strict=True)), hyper, hyper["wd"] if decays else 0.0)
     return True
 

@@ -8,9 +8,10 @@ __all__ = ['Setup', 'default_dtype', 'fallback', 'HalfPrecision']
 # %% ../nbs/03_half.ipynb #57246442
 import re
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
+from dataclasses import dataclass
 from traceback import walk_tb
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
@@ -25,7 +26,7 @@ from .messages import say
 from .nested import tensors_in
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
-from .repair import optimized_weights
+from .repair import optimized_weights, weights_of
 from .rewinding import BatchUndo
 from .roles import trace_flow
 from .scaling import LossScale, Overflow, check_prediction
@@ -65,6 +66,19 @@ def fallback(setup: Setup, error: Exception) -> Setup | None:
     )
 
 # %% ../nbs/03_half.ipynb #92fec6f3
+@dataclass
+class _Pass:
+    "The batch in progress."
+
+    twin: Twin | None  # None if it is being done again in fp32
+    undo: BatchUndo | None  # None if it cannot be done again
+
+    def accept(self) -> None:
+        if self.undo is not None:
+            self.undo.finish()
+            self.undo = None
+
+
 class HalfPrecision(LocalBatches):
     "Run the model on fp16 or bf16 weights. Between passes it is an ordinary fp32 model."
 
@@ -81,10 +95,10 @@ class HalfPrecision(LocalBatches):
             raise TypeError(f"compile must be True or False, not {compile!r}.")
         super().__init__(dtype=dtype, compile=compile)
         self._scale, self._habits, self._spent = LossScale(), Habits(), SpentGradients()
-        self._window, self._proven = ExitStack(), set[tuple]()
+        self._proven: set[tuple] = set()  # The kinds of batch that the setup has worked for
         self._twin: Twin | None = None
+        self._pass: _Pass | None = None
         self._loss: EarlyCopy | None = None
-        self._undo: BatchUndo | None = None
 
     def before_fit(self) -> None:
         "Refuse what cannot work, before anything is changed."
@@ -106,7 +120,7 @@ class HalfPrecision(LocalBatches):
 
     def after_fit(self) -> None:
         "Free the half copies, and leave gradients as fastai does."
-        if not (self._twin and self._twin.active):  # Else a callback has validated in the middle of a pass
+        if self._pass is None:  # Else a callback has validated in the middle of a pass
             self._twin, self._loss = None, None
             self._spent.refill()
 
@@ -136,74 +150,76 @@ class HalfPrecision(LocalBatches):
     def around_batch(self, run: Callable) -> None:
         "Run the batch on the half copies. Do it again if it overflows, or if compiling or channels-last fails."
         __tracebackhide__ = True
-        learn, twin = self.learn, self._current_twin()
-        if twin.active:
-            return run()
-        kind = (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
+        learn, outer = self.learn, self._pass
+        if self._twin is None and any(map(nn.parameter.is_lazy, learn.model.parameters())):
+            return run()  # It has no weights to copy until this batch has made them
+        twin, kind = self._current_twin(), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
         may_repeat = kind not in self._proven or self._setup.dtype is torch.float16
-        self._undo = BatchUndo(learn, self._habits) if may_repeat and not ranks_share_batchnorm(learn.model) else None
         self._proven.add(kind)
+        current = _Pass(
+            twin, BatchUndo(learn, self._habits) if may_repeat and not ranks_share_batchnorm(learn.model) else None
+        )
         try:
+            self._pass = current
             with self._spent.standing_in(learn.opt):
-                self._attempt(run, in_half=True)
+                while not self._attempt(run, current):
+                    pass
         finally:
-            self._undo = None
+            self._pass = outer
 
-    def _attempt(self, run: Callable, in_half: bool) -> None:
+    def _attempt(self, run: Callable, current: _Pass) -> bool:
         __tracebackhide__ = True
-        twin = self._current_twin()
         try:
-            with self._window:
-                if in_half:
-                    twin.keep_gradients()
-                    self._window.enter_context(twin.swapped_in())
+            if current.twin:
+                current.twin.refresh()
+            with current.twin.swapped_in() if current.twin else nullcontext():
                 run()
-                if twin.active and self._setup.dtype is torch.float16:  # There was no backward pass to notice
-                    check_prediction(self.learn.pred)
-            return self._finish()
+            if current.twin and current.undo and self._setup.dtype is torch.float16:  # No backward pass has checked
+                check_prediction(self.learn.pred)
         except Exception as error:
             setup = self._setup if isinstance(error, Overflow) else fallback(self._setup, error)
-            if self._undo is None or setup is None or not self._undo.restore():
+            if current.undo is None or setup is None or not current.undo.restore():
                 raise
-            in_half = not isinstance(error, Overflow) or error.curable
             if setup.compiled < self._setup.compiled:
                 say(
                     self.learn,
                     f"Compiling failed with {type(error).__name__}: running uncompiled. Results are unchanged.",
                 )
-        twin.drop_gradients()
-        if setup != self._setup:
-            self._use(setup)
-        self._attempt(run, in_half)
+            if setup != self._setup:
+                self._use(setup)
+            current.twin = None if isinstance(error, Overflow) and not error.curable else self._twin
+            return False
+        current.accept()
+        return True
 
-    def _finish(self) -> None:
-        if self._undo is not None:
-            self._undo.finish()
-            self._undo = None
+    def after_pred(self) -> None:
+        "The loss and the other callbacks find the fp32 model. If backoff repeats the pass, its undo swaps back."
+        if self._pass and self._pass.twin:
+            self._pass.twin.swap(half=False)
 
     def around_backward(self, backward: Callable) -> None:
-        "Scale the loss for fp16."
+        "Scale the loss for fp16. The copies go back in, for models that recompute their own activations."
         __tracebackhide__ = True
-        learn, twin, loss = self.learn, self._current_twin(), self.learn.loss_grad
-        self._loss = EarlyCopy(learn.loss)
-        if self._setup.dtype is not torch.float16 or not twin.active:
+        learn, loss, self._loss = self.learn, self.learn.loss_grad, EarlyCopy(self.learn.loss)
+        if not (self._pass and (twin := self._pass.twin)):
             return backward()
 
         def run(scaled: Tensor) -> None:
             learn.loss_grad = scaled
-            backward()
+            with twin.swapped_in():
+                backward()
             learn.loss_grad = loss
-            twin.collect_gradients()
 
-        twin.collect_gradients()  # Those of a callback's own backward pass are not scaled
-        self._scale.backward(loss, run, list(dict.fromkeys([*twin.weights, *optimized_weights(learn)])))
+        if self._setup.dtype is torch.float16:
+            self._scale.backward(loss, run, weights_of(learn))
+        else:
+            run(loss)
 
     def after_backward(self) -> None:
-        "Give the model its own weights back, with their gradients."
-        self._current_twin().collect_gradients()
+        "The gradients are complete, so there is no going back."
         self._spent.refill()
-        self._window.close()
-        self._finish()
+        if self._pass:
+            self._pass.accept()
 
     def around_update(self, step: Callable) -> None:
         "Take a fused step if there is one for this optimizer."
@@ -214,10 +230,3 @@ class HalfPrecision(LocalBatches):
         "Spare `Recorder` from waiting for the step to end."
         if self._loss is not None:
             self.learn.loss, self._loss = self._loss.standing_for(self.learn.loss), None
-
-    def around_file(self, use_file: Callable, *args: Any, **kwargs: Any) -> Any:
-        "Save, load or export the fp32 model, also in the middle of a pass."
-        if not (self._twin and self._twin.active):
-            return use_file(*args, **kwargs)
-        with self._twin.swapped_out():
-            return use_file(*args, **kwargs)

@@ -7,8 +7,9 @@ __all__ = ['BatchTransforms', 'diverted_batches', 'loader_diverted']
 
 # %% ../nbs/47_loading.ipynb #59f11e58
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from fastai.data.load import DataLoader
@@ -19,11 +20,13 @@ from torch import nn
 
 # %% ../nbs/47_loading.ipynb #2a83e577
 class BatchTransforms(nn.Module):
-    "The last steps of `loader`. In evaluation mode its transforms act as they do for the validation set."
+    "The last steps of a loader. In evaluation mode its transforms act as they do for the validation set."
 
-    def __init__(self, loader: DataLoader) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.transforms, self.device, self.batches_done = loader.after_batch, loader.device, 0
+        self.transforms: Any = None
+        self.device: Any = None
+        self.batches_done = 0
 
     def forward(self, batch: Any) -> Any:
         batch = batch if self.device is None else to_device(batch, self.device)
@@ -45,36 +48,45 @@ class _Diversion:
         return _Diversion, (None,)
 
 
+@contextmanager
+def _replaced(owner: Any, **values: Any) -> Iterator[None]:
+    attributes = vars(owner)
+    own = {name: attributes[name] for name in values if name in attributes}
+    try:
+        attributes.update(values)
+        yield
+    finally:
+        for name in values:
+            attributes.pop(name, None)
+        attributes.update(own)
+
+
 def diverted_batches(
     loader: DataLoader,
     finish: Callable[[BatchTransforms, Any], Any],  # Gets the loader's last steps and a batch, and must apply them
 ) -> Generator[Any, None, None]:
     "Iterate over `loader`, which is changed only while a batch is being fetched."
-    attributes, names = vars(loader), ("before_iter", "after_batch", "_device")
-    own = {name: attributes[name] for name in names if name in attributes}
-    steps = BatchTransforms(loader)
-    diverted: dict[str, Any] = {"after_batch": _Diversion(partial(finish, steps)), "_device": None}
+    steps, batches = BatchTransforms(), iter(loader)
 
-    def restore() -> None:
-        for name in names:
-            attributes.pop(name, None)
-        attributes.update(own)
+    def divert(stack: ExitStack) -> None:
+        steps.transforms, steps.device = loader.after_batch, loader.device
+        stack.enter_context(_replaced(loader, after_batch=_Diversion(partial(finish, steps)), _device=None))
 
-    def start() -> None:  # `before_iter` must find the real transforms, to tell them which set this is
-        restore()
+    def start(stack: ExitStack) -> None:  # `before_iter` must find the real transforms, to tell them which set this is
+        stack.close()
         loader.before_iter()
-        attributes.update(diverted)
+        divert(stack)
 
-    batches, changes = iter(loader), {"before_iter": start}
     while True:
-        try:
-            attributes.update(changes)
-            batch = [next(batches)]
-        except StopIteration:
+        with ExitStack() as stack:
+            if steps.batches_done:
+                divert(stack)
+            else:
+                stack.enter_context(_replaced(loader, before_iter=partial(start, stack)))
+            batch = list(islice(batches, 1))
+        if not batch:
             return
-        finally:
-            restore()
-        changes, steps.batches_done = diverted, steps.batches_done + 1
+        steps.batches_done += 1
         yield batch.pop()  # Without holding it while the next is loaded
 
 

@@ -26,7 +26,7 @@ class Sample(NamedTuple):
     peak_mib: float
 
 
-_MOST_SAMPLES = 2000
+_COLUMNS, _MOST_SAMPLES = ["peak_mib", "data_wait"], 2000
 
 
 def thinned(samples: list[Sample], width: int) -> list[Sample]:
@@ -58,7 +58,7 @@ class MemoryMonitor(WrappingCallback):
     def before_fit(self) -> None:
         "Name the columns."
         recorder = self.learn.recorder
-        recorder.metric_names = _inserted(recorder.metric_names, ["peak_mib", "data_wait"], recorder)
+        recorder.metric_names = _inserted(recorder.metric_names, _COLUMNS, recorder)
 
     def around_event(self, fire: Callable, name: str) -> None:
         "Add the figures to the row on its way to the logger, so that `Recorder`'s values stay as they are."
@@ -75,11 +75,26 @@ class MemoryMonitor(WrappingCallback):
             learn.logger, learn.recorder.log = logger, _inserted(row, figures, learn.recorder)
             logger(learn.recorder.log)
 
+        log.__wrapped__ = logger  # type: ignore[attr-defined]
         try:
             learn.logger = log
             fire(name)
         finally:
             learn.logger = logger if learn.logger is log else learn.logger
+
+    def around_pickling(self, export: Callable, *args: Any, **kwargs: Any) -> Any:
+        "Keep the stand-in for the logger out of an export made in `after_epoch`."
+        learn, logger = self.learn, self.learn.logger
+        try:
+            learn.logger = getattr(logger, "__wrapped__", logger)
+            return export(*args, **kwargs)
+        finally:
+            learn.logger = logger
+
+    def after_fit(self) -> None:
+        "Leave `Recorder` with a name for each of its values, and no more."
+        recorder = self.learn.recorder
+        recorder.metric_names = L(name for name in recorder.metric_names if name not in _COLUMNS)
 
     def before_epoch(self) -> None:
         "Start the figures of a row."

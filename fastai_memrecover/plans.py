@@ -156,7 +156,7 @@ class Ladder:
 
     def _blocks_to_split(self, effect: Effect) -> list[Stretch]:
         above = Stretch.of(Call("", [self.survey.root]))
-        blocks = blocks_in(above, lambda call: call.effect <= effect and not call.reads_values, self._refused[True])
+        blocks = blocks_in(above, lambda call: call.effect <= effect and not call.opaque, self._refused[True])
         enough = 0.02 * footprint(self._model, ()).peak
         blocks = [block for block in blocks if footprint(block, ()).peak >= enough]
         return blocks if any(call.effect == effect for block in blocks for call in block.calls) else []

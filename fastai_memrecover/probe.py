@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from .batchnorm import uses_batch_statistics
 from .errors import Failure, classify
 from .hooks import HookKey, forwards_replaced, hooks_intercepted, muted
+from .logs import Logs
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
@@ -135,7 +136,9 @@ class _Trial:
         ):
             return None
         with self._afresh():
-            if not _same(output, self._call(Tensor.clone), nearly_equal):  # It relies on a hook that looks idle
+            logs = Logs(self._modules)
+            # It may rely on a hook that looks idle, or leave results in a list of the user's.
+            if not _same(output, self._call(Tensor.clone), nearly_equal) or logs.gained_tensors():
                 return None
         # `squeeze()` spoils only a piece of one.
         layouts = (
@@ -161,7 +164,12 @@ def _normalise_each_item(x: Tensor) -> Tensor:
 
 def _raise_faint_weights(model: nn.Module) -> None:
     for weight in model.parameters():
-        if weight.is_floating_point() and weight.numel() and max(-weight.min(), weight.max()) < 1e-3:
+        if (
+            not nn.parameter.is_lazy(weight)
+            and weight.is_floating_point()
+            and weight.numel()
+            and max(-weight.min(), weight.max()) < 1e-3
+        ):
             weight.data = torch.randn_like(weight) * weight[0].numel() ** -0.5 if weight.ndim else weight + 1
 
 

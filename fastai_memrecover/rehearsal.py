@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from .autocast import AutocastState
@@ -60,8 +61,9 @@ class Rehearsal(TorchDispatchMode):
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
         self.model, self.device = model, device
-        self._weights = {weight: weight.data for weight in model.parameters()}
-        self._storages = storages_in(list(self._weights.values()))
+        self._weights = {weight: weight.data for weight in model.parameters() if not is_lazy(weight)}
+        self._moment = Moment(list(model.modules()), device)
+        self._storages = storages_in([*self._weights.values(), *self._moment.uncopied])
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -78,12 +80,21 @@ class Rehearsal(TorchDispatchMode):
 
     def weights_written(self, module: nn.Module) -> tuple:
         "A value that changes whenever a pass through `module` writes to a weight."
-        return len(self._overwritten), [weight.data_ptr() for weight in module.parameters()]
+        return len(self._overwritten), [weight.data_ptr() for weight in module.parameters() if weight in self._weights]
+
+    def written(self) -> list[Tensor]:
+        "The weights that have been changed or replaced so far."
+        storages, present = storages_in([tensor for tensor, _ in self._overwritten]), set(self.model.parameters())
+        moved = (weight for weight, data in self._weights.items() if weight.data_ptr() != data.data_ptr())
+        return [
+            *moved,
+            *(weight for weight in self._weights if weight not in present or storages_in(weight) & storages),
+        ]
 
     @contextmanager
     def running(self) -> Iterator[None]:
         "Rehearse inside this block."
-        moment, autocast = Moment(list(self.model.modules()), self.device), AutocastState(self.device)
+        moment, autocast = self._moment, AutocastState(self.device)
         try:
             for module in self.model.modules():
                 if isinstance(module, nn.SyncBatchNorm) and torch.distributed.is_initialized():

@@ -73,8 +73,10 @@ class Retry:
                     raise
                 error = caught
             raisers = hooks_that_raised(error, self._model)
+            if self._undo is not None:
+                self._undo.excuse(error)
             release(error)
-            self._restore(error, raisers)
+            self._restore(error)
             gc.collect(1)  # A failed pass can leave cycles. The young generations take a millisecond.
             if isinstance(error, NotRepeatable) and self.planner:
                 self.planner.not_repeatable(error.label)
@@ -107,9 +109,9 @@ class Retry:
         if self.plan.pieces > 1:
             undo.gradients.drop_zeros()
 
-    def _restore(self, error: BaseException, raisers: set[HookKey]) -> None:
+    def _restore(self, error: BaseException) -> None:
         if self._undo is not None:
-            self._undo.logs.excuse(raisers)
+            self._undo.gradients.move_copies_to_host()
             if not self._undo.restore():
                 raise error
 

@@ -6,7 +6,10 @@
 __all__ = ['BatchUndo']
 
 # %% ../nbs/46_rewinding.ipynb #bc948513
+from types import FunctionType
+
 from fastai.learner import Learner
+from fastai.losses import BaseLoss
 from torch import nn
 
 from .device import device_of
@@ -15,7 +18,7 @@ from .undo import Habits, Undo
 
 # %% ../nbs/46_rewinding.ipynb #0d2b3838
 class BatchUndo(Undo):
-    "An `Undo` for the batch that `learn` is about to run. A loss function that is a module is covered too."
+    "An `Undo` for the batch that `learn` is about to run. The state of its loss function is covered too."
 
     def __init__(self, learn: Learner, habits: Habits) -> None:
         loss = original_loss(learn)
@@ -25,7 +28,10 @@ class BatchUndo(Undo):
             [module for root in roots for module in root.modules()],
             weights_of(learn) if learn.training else [],
         )
-        super().__init__(modules, weights, (learn.xb, learn.yb), device_of(learn.model), habits)
+        helpers = (
+            [loss] if hasattr(loss, "__dict__") and not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) else []
+        )
+        super().__init__(modules, weights, (learn.xb, learn.yb), device_of(learn.model), habits, helpers)
 
     def restore(self) -> bool:
         "Free the failed pass first, since restoring gradients may need the room."

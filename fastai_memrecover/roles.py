@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import is_parametrized
 
 from .errors import Failure, classify
-from .hooks import HookLogs, forwards_wrapped
+from .hooks import forwards_wrapped, hook_keys, hooks_intercepted, muted, own_hooks
 from .nested import map_tensors
 from .rehearsal import Rehearsal, can_take_items, storages_in, two_items
 
@@ -42,6 +42,7 @@ class Flow(NamedTuple):
 
     outputs: Collection[str]  # The layers whose result goes through no other layer
     inner: Collection[str] = ()  # The modules that work only between layers: not on raw inputs, nor on results
+    written: Collection[Tensor] = ()  # The weights that the forward pass changes
 
     @classmethod
     def guessed(cls, model: nn.Module) -> "Flow":
@@ -79,25 +80,25 @@ class _Tracer(Rehearsal):
     def flow(self) -> Flow:
         outputs = {name for index, name in enumerate(self.layers) if index not in self.consumed}
         outer = {name for name, tags in self.calls if not tags or not tags <= self.consumed}
-        return Flow(outputs, {name for name, _ in self.calls} - outer)
+        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written())
 
 
 def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device) -> Flow:
     "Run `model` on two items, or failing that on the batch, to see which layers are where. Changes nothing."
-    logs, whole = HookLogs(model.modules()), partial(map_tensors, torch.clone)
+    modules, whole = dict(model.named_modules()), partial(map_tensors, torch.clone)
+    foreign = set(hook_keys(modules)) - own_hooks(modules)  # They should not see a batch that is not the user's
     samples: list[Callable] = [two_items, whole] if can_take_items((*args, kwargs)) else [whole]
     for sample in samples:
         tracer = _Tracer(model, device)
         try:
             with torch.no_grad(), tracer.running(), forwards_wrapped(model, tracer.record_call):
                 sample_args, sample_kwargs = sample((args, kwargs))
-                model(*sample_args, **sample_kwargs)
-            return tracer.flow()
+                with hooks_intercepted(modules, foreign, muted):
+                    model(*sample_args, **sample_kwargs)
+                return tracer.flow()
         except Exception as error:  # If it is the model's own, the real call will raise it again
             if classify(error, device) is Failure.CONTEXT_LOST:
                 raise
-        finally:
-            logs.restore()
     return Flow.guessed(model)
 
 # %% ../nbs/50_roles.ipynb #8ef43d14
@@ -109,6 +110,8 @@ class Roles(NamedTuple):
 
 
 def _needs_fp32(module: nn.Module, dtype: torch.dtype) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):  # Its compiled backward pass gets autocast wrong
+        return hasattr(module, "forward")
     if is_layer(module):
         largest = torch.finfo(dtype).max
         return dtype is torch.float16 and any(weight.abs().gt(largest).any() for weight in module.parameters())
@@ -117,6 +120,8 @@ def _needs_fp32(module: nn.Module, dtype: torch.dtype) -> bool:
 
 
 def _can_be_halved(module: nn.Module, inner: bool) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     # Spectral norm and its like compute the weight from others, and some embeddings write to theirs.
     derived = is_parametrized(module) or any(name.endswith(("_orig", "_g")) for name in module._parameters)
     if derived or getattr(module, "max_norm", None) or getattr(module, "sparse", False) is True:
@@ -127,9 +132,11 @@ def _can_be_halved(module: nn.Module, inner: bool) -> bool:
 
 def assign_roles(model: nn.Module, dtype: torch.dtype, flow: Flow) -> Roles:
     "Apply the table above to `model`."
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ValueError("A TorchScript model cannot run in half precision. Use the module that it was made from.")
     modules = dict(model.named_modules())
     pinned = {m: torch.float32 for name, m in modules.items() if name in flow.outputs or _needs_fp32(m, dtype)}
-    kept = {weight for module in pinned for weight in module.parameters()}
+    kept = {*flow.written, *(weight for module in pinned for weight in module.parameters())}
     for name, module in modules.items():
         own = list(module.parameters(recurse=False))
         # A gradient hook would never see the gradient of a half-precision copy.
@@ -137,7 +144,7 @@ def assign_roles(model: nn.Module, dtype: torch.dtype, flow: Flow) -> Roles:
         too_large = (
             dtype is torch.float16 and not is_layer(module) and any(weight.abs().gt(65504).any() for weight in own)
         )
-        if hooked or too_large or not _can_be_halved(module, name in flow.inner):
+        if hooked or too_large or not kept.isdisjoint(own) or not _can_be_halved(module, name in flow.inner):
             kept.update(own)
     for module in modules.values():
         # `WeightDropout` holds one of its RNN's weights, and cuDNN takes them in one dtype only.

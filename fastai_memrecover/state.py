@@ -8,8 +8,9 @@ __all__ = ['helper_attributes', 'ModuleState', 'RandomState', 'Moment']
 # %% ../nbs/13_state.ipynb #43ff2415
 import random
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from torch import Tensor, nn
 # %% ../nbs/13_state.ipynb #07466352
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
 _CONSTANTS = frozenset({bool, int, float, str, type(None)})
-_LONGEST_SEARCHED = 64  # A longer container is a log or a table. Searching it would slow every batch.
+# Larger things are logs and tables, which would slow every batch.
+_LONGEST_SEARCHED, _LONGEST_COPIED, _LARGEST_COPIED = 64, 10_000, 2**22
 
 
 def helper_attributes(value: Any) -> dict[str, Any] | None:
@@ -31,9 +33,10 @@ def helper_attributes(value: Any) -> dict[str, Any] | None:
 class ModuleState:
     "The attributes and buffers of `modules`, as they are now."
 
-    def __init__(self, modules: Iterable[nn.Module]) -> None:
+    def __init__(self, modules: Iterable[Any]) -> None:
+        self.uncopied: list[Tensor] = []  # Too large to copy: a change in place to one of these is not undone
         self._contents: dict[int, tuple[Any, Any]] = {}  # Each container, with a shallow copy
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._generators: list[tuple[Callable, Any]] = []  # How to set each, and to what
         self._tensors: defaultdict[tuple, list[Tensor]] = defaultdict(list)
         for module in modules:
             attributes = vars(module)
@@ -54,15 +57,20 @@ class ModuleState:
     def _note(self, value: Any) -> None:
         if isinstance(value, Tensor):
             if not (value.requires_grad or isinstance(value, nn.Parameter)) and value.layout is torch.strided:
-                self._tensors[value.dtype, value.device].append(value)
+                small = value.nbytes <= _LARGEST_COPIED
+                (self._tensors[type(value), value.dtype, value.device] if small else self.uncopied).append(value)
         elif isinstance(value, tuple):
             self._note_items(value)
         elif isinstance(value, (dict, list, set, deque)):
-            if id(value) not in self._contents:
+            if id(value) not in self._contents and len(value) <= _LONGEST_COPIED:
                 self._contents[id(value)] = value, value.copy()
                 self._note_items(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, torch.Generator):
-            self._generators.append((value, value.get_state()))
+        elif isinstance(value, (torch.Generator, np.random.RandomState)):
+            self._generators.append((value.set_state, value.get_state()))
+        elif isinstance(value, np.random.Generator):
+            self._generators.append((partial(setattr, value.bit_generator, "state"), value.bit_generator.state))
+        elif type(value) is random.Random:
+            self._generators.append((value.setstate, value.getstate()))
         elif (attributes := helper_attributes(value)) is not None:
             self._contents.setdefault(id(attributes), (attributes, attributes.copy()))
 
@@ -82,8 +90,8 @@ class ModuleState:
             else:
                 container.clear()
                 (container.update if isinstance(container, set) else container.extend)(contents)
-        for generator, state in self._generators:
-            generator.set_state(state)
+        for set_state, state in self._generators:
+            set_state(state)
         for group, shapes, values in self._values:
             for tensor, shape, old in zip(group, shapes, values.split([s.numel() for s in shapes]), strict=True):
                 # Through `.data`, because autograd would take a direct write for a change to what it has saved.
@@ -128,6 +136,7 @@ class Moment:
     def __init__(self, modules: list[nn.Module], device: torch.device) -> None:
         self._modules, self._device = modules, device
         self._states = ModuleState(modules), RandomState(device)
+        self.uncopied = self._states[0].uncopied
 
     def restore(self) -> None:
         "Return to this moment."

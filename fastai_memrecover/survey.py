@@ -17,6 +17,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode
 
 from .batchnorm import uses_batch_statistics
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
@@ -48,7 +49,7 @@ class Call:
     effect: Effect = Effect.NONE
     derived: bool = False  # Do its inputs need gradients?
     random: bool = False
-    reads_values: bool = False  # Does Python read numbers from the batch? Then no sample shows all that it may do.
+    opaque: bool = False  # Does it read numbers from the batch in Python, or hook gradients? No probe can clear that.
     writes_input: bool = False
     contained: bool = True  # Does it leave its weights alone, and call only its own submodules?
 
@@ -101,7 +102,7 @@ class _Surveyor(Rehearsal):
         self._makers.update(dict.fromkeys(made, call))
         name = func.overloadpacket.__name__
         if any(storage in self._from_values for storage in storages_in((args, kwargs))):
-            call.reads_values |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
+            call.opaque |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
             if not (name.startswith("new_") or name.endswith("_like")):  # These take only a shape or a dtype
                 self._from_values.update(storages_in(result))
         if name == "_to_copy":
@@ -149,7 +150,7 @@ class _Surveyor(Rehearsal):
             call.effect = Effect.SPATIAL_BATCHNORM if output[0, 0].numel() >= 16 else Effect.FLAT_BATCHNORM
         elif call.random:
             call.effect = Effect.MASKS
-        call.reads_values |= any(child.reads_values for child in call.children)
+        call.opaque |= any(child.opaque for child in call.children)
         call.effect = max([call.effect, *(child.effect for child in call.children)])
         return output
 
@@ -164,8 +165,18 @@ class _Surveyor(Rehearsal):
         return result
 
 
+class _GradientHooks(TorchFunctionMode):
+    def __init__(self, stack: list[Call]) -> None:
+        super().__init__()
+        self._stack = stack
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        self._stack[-1].opaque |= func is Tensor.register_hook
+        return func(*args, **kwargs or {})
+
+
 def _never_unpacked(packed: None) -> Tensor:
-    raise RuntimeError("The model runs a backward pass inside its forward pass.")
+    raise RuntimeError("A backward pass reached the graph of a pass that OOMBackoff ran only to measure the model.")
 
 
 def survey_model(model: nn.Module, inputs: tuple, device: torch.device) -> Survey:
@@ -174,6 +185,7 @@ def survey_model(model: nn.Module, inputs: tuple, device: torch.device) -> Surve
     hooks = set(hook_keys(modules))
     with (
         surveyor.running(),
+        _GradientHooks(surveyor.stack),
         forwards_wrapped(model, surveyor.record_call),
         hooks_intercepted(modules, hooks, surveyor.record_hook),
         saved_tensors_hooks(surveyor.count_saved, _never_unpacked),

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from .conversion import Autocast, pinned_forward
 from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
-from .hooks import forwards_replaced
+from .hooks import set_forwards
 from .nested import map_tensors
 from .roles import Flow, assign_roles
 
@@ -66,11 +66,19 @@ def suits_channels_last(model: nn.Module) -> bool:
     return convolves and not any(isinstance(module, (nn.GroupNorm, nn.InstanceNorm2d)) for module in model.modules())
 
 # %% ../nbs/52_twin.ipynb #87a68839
+def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
+    gradient, copy.grad = copy.grad, None
+    if weight.grad is None:
+        weight.grad = torch.empty_like(weight).copy_(gradient)
+    else:
+        weight.grad += gradient
+
+
 class Twin:
     "Half-precision copies of the weights of `model`, and the means to run it on them."
 
     def __init__(self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool) -> None:
-        self.model, self.active, self._compiled = model, False, compiled
+        self.model, self._compiled = model, compiled
         self.weights = list(model.parameters())
         self._trainable = [weight.requires_grad for weight in self.weights]
         halved, pinned = assign_roles(model, dtype, flow)
@@ -90,7 +98,7 @@ class Twin:
         self._own_forwards = {module: vars(module).get("forward") for module in self._forwards}
         self._copies = {weight: self._copy_of(weight, dtype, channels_last) for weight in halved if weight in wanted}
         self._slots = [
-            (module._parameters, name, weight)
+            (module._parameters, name, weight, self._copies[weight])
             for module in model.modules()
             for name, weight in module._parameters.items()
             if weight in self._copies
@@ -98,65 +106,42 @@ class Twin:
         # One kernel copies all the weights whose layout stays, but only if no other is among them.
         groups: list[list] = [[], []]
         for weight, copy in self._copies.items():
-            groups[weight.stride() == copy.stride()].append((copy, weight))
+            groups[weight.stride() == copy.stride()].append((copy.data, weight))  # A graph may have saved `copy`
         self._groups = [[*map(list, zip(*group, strict=True))] for group in groups if group]
 
     @staticmethod
     def _copy_of(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
         spatial = channels_last and weight.ndim == 4 and weight.shape[2:] != (1, 1)
         layout = torch.channels_last if spatial else torch.preserve_format
-        return nn.Parameter(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
+        copy = nn.Parameter(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
+        if copy.requires_grad:
+            copy.register_post_accumulate_grad_hook(functools.partial(_hand_over_gradient, weight))
+        return copy
 
     def is_current(self, model: nn.Module) -> bool:
         "Whether this is the twin of `model` as it is frozen now."
         return model is self.model and self._trainable == [weight.requires_grad for weight in self.weights]
 
-    @contextmanager
-    def swapped_in(self) -> Iterator[None]:
-        "Inside this block the model has half-precision weights, equal to its own."
+    def refresh(self) -> None:
+        "Get ready for a pass: make the copies equal to the weights."
         with torch.no_grad():
             for copies, weights in self._groups:
                 torch._foreach_copy_(copies, weights)
-        try:
-            with forwards_replaced(self._forwards):
-                self._point_at(self._copies.__getitem__)
-                self.active = True
-                yield
-        finally:
-            self._point_at(lambda weight: weight)
-            self.active = False
+        for weight in self.weights if self._compiled else ():
+            if weight.grad is not None and weight not in self._copies:  # A CUDA graph is about to write over it
+                weight.grad = weight.grad.clone()
+
+    def swap(self, half: bool) -> None:
+        "Give the model the copies, or its own weights."
+        set_forwards(self._forwards if half else self._own_forwards)
+        for parameters, name, weight, copy in self._slots:
+            parameters[name] = copy if half else weight
 
     @contextmanager
-    def swapped_out(self) -> Iterator[None]:
-        "Inside this block, which is inside `swapped_in`, the model is its own again."
+    def swapped_in(self) -> Iterator[None]:
+        "Start this block with the copies in the model, and end it without."
         try:
-            with forwards_replaced(self._own_forwards):
-                self._point_at(lambda weight: weight)
-                yield
+            self.swap(half=True)
+            yield
         finally:
-            self._point_at(self._copies.__getitem__)
-
-    def _point_at(self, choose: Callable[[Any], Any]) -> None:
-        for parameters, name, weight in self._slots:
-            parameters[name] = choose(weight)
-
-    def collect_gradients(self) -> None:
-        "Move the gradients of the copies to the weights, adding them to any that those have."
-        for weight, copy in self._copies.items():
-            if (gradient := copy.grad) is not None:
-                copy.grad = None
-                if weight.grad is None:
-                    weight.grad = torch.empty_like(weight).copy_(gradient)
-                else:
-                    weight.grad += gradient
-
-    def drop_gradients(self) -> None:
-        "Forget the gradients of a pass that failed."
-        for copy in self._copies.values():
-            copy.grad = None
-
-    def keep_gradients(self) -> None:
-        "Protect gradients from the next pass, in which a CUDA graph would write over them."
-        for weight in self.weights if self._compiled else ():
-            if weight.grad is not None and weight not in self._copies:
-                weight.grad = weight.grad.clone()
+            self.swap(half=False)

@@ -6,16 +6,23 @@
 __all__ = ['Habits', 'Gradients', 'Undo']
 
 # %% ../nbs/36_undo.ipynb #6a7b9bf4
-from collections.abc import Sequence
+import dis
+from bisect import bisect
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from itertools import accumulate
+from operator import attrgetter
+from traceback import walk_tb
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .autocast import AutocastState
-from .hooks import HookLogs
+from .logs import Logs
 from .nested import tensors_in, versions
-from .state import Moment
+from .state import ModuleState, Moment
 
 # %% ../nbs/36_undo.ipynb #ade83a3b
 class Habits:
@@ -23,8 +30,8 @@ class Habits:
 
     def __init__(self) -> None:
         self.zeroed: dict[int, int] = {}  # The version at which each gradient, by id, was known to be zero
-        self.accumulates = False  # Have gradients been carried from one batch to the next?
-        self.writes_batch: dict[bool, bool] = {}  # In training, and in validation: is the batch changed in place?
+        self.written: dict[Hashable, bool] = {}  # For each large tensor: has a pass changed it in place?
+        self.cramped = False  # Has memory run out? Then copies of gradients go to the host.
 
     def note_zeroed(self, weights: Sequence[Tensor]) -> None:
         "Learn that the gradients of `weights` are zero now."
@@ -36,7 +43,6 @@ class Habits:
         self.note_zeroed(
             [w for w, grad in grads.items() if self.zeroed.get(id(grad)) == grad._version or not grad.any()]
         )
-        self.accumulates = False
 
 
 class Gradients:
@@ -54,13 +60,22 @@ class Gradients:
             elif habits.zeroed.get(id(grad)) == grad._version:
                 self._zero.append(weight)
             else:
-                self._copies.append((weight, grad.detach().clone()))
-                habits.accumulates = True
+                self._copies.append((weight, self._copy(grad.detach())))
+
+    def _copy(self, gradient: Tensor) -> Tensor:
+        if not self._habits.cramped:
+            with suppress(torch.OutOfMemoryError):
+                return gradient.clone()
+        return gradient.to("cpu", copy=True)
+
+    def move_copies_to_host(self) -> None:
+        "Make room, now and in later batches. Keeping them must never be the reason that a batch does not fit."
+        self._habits.cramped = True
+        self._copies = [(weight, copy.cpu()) for weight, copy in self._copies]
 
     def still_to_come(self) -> int:
-        "The bytes that gradients will take, in this batch or a later one, on top of what they take now."
-        weights = self._absent + (self._zero + self._absent if self._habits.accumulates else [])
-        return sum(weight.nbytes for weight in weights if weight.requires_grad)
+        "The bytes that gradients will take on top of what they take now."
+        return sum(weight.nbytes for weight in self._absent if weight.requires_grad and not is_lazy(weight))
 
     def drop_zeros(self) -> None:
         "Make room for a pass in pieces, whose gradients autograd first sums in buffers of its own."
@@ -84,9 +99,52 @@ class Gradients:
             if weight.grad is not None:
                 weight.grad.detach_().zero_()
         for weight, copy in self._copies:
-            weight.grad = copy.clone() if weight.grad is None else weight.grad.detach_().copy_(copy)
+            weight.grad = (
+                copy.to(weight.device, copy=True) if weight.grad is None else weight.grad.detach_().copy_(copy)
+            )
 
 # %% ../nbs/36_undo.ipynb #1d8b3f07
+_MOST_WATCHED = 2**28  # Bytes of weights and buffers to copy to the host, once
+
+
+class _Watch:
+    "Large tensors that passes seldom change. Each is copied to the host until it has been seen to stay the same."
+
+    def __init__(self, tensors: dict[Hashable, Tensor], written: dict[Hashable, bool]) -> None:
+        self._tensors, self._written = tensors, written
+        self._versions = dict(zip(tensors, versions(list(tensors.values())), strict=True))
+        at_risk = [key for key, tensor in tensors.items() if written.get(key, True) or tensor.is_inference()]
+        self._copies: dict[Hashable, Tensor] = {}
+        with suppress(RuntimeError, MemoryError):  # The host is full. A precaution must not be what stops the fit.
+            self._copies = {key: tensors[key].detach().to("cpu", copy=True) for key in at_risk}
+
+    def _changed(self) -> list[Hashable]:
+        "A write through `.data` counts no version, so where there is a copy the values are compared too."
+        now = zip(self._tensors.items(), versions(list(self._tensors.values())), strict=True)
+        return [
+            key
+            for (key, tensor), version in now
+            if version != self._versions[key] or (key in self._copies and not _same_values(tensor, self._copies[key]))
+        ]
+
+    def learn(self) -> None:
+        changed = self._changed()
+        for key in {*self._copies, *changed}:
+            self._written[key] = self._written.get(key, False) or key in changed
+
+    def restore(self) -> bool:
+        changed = self._changed()
+        self._written.update(dict.fromkeys(changed, True))
+        for key in self._copies.keys() & changed:
+            self._tensors[key].data.copy_(self._copies[key])
+        return self._copies.keys() >= set(changed)
+
+
+def _same_values(tensor: Tensor, copy: Tensor) -> bool:
+    "A NaN counts as a change, which costs only a needless copy."
+    return tensor.layout is not torch.strided or torch.equal(tensor.detach().cpu(), copy)
+
+# %% ../nbs/36_undo.ipynb #8e79b359
 class Undo:
     "Everything that an attempt at `batch` can change, as it is before the first attempt."
 
@@ -97,33 +155,42 @@ class Undo:
         batch: Any,
         device: torch.device,
         habits: Habits,
+        helpers: Sequence[Any] = (),  # Other objects that may keep state
     ) -> None:
-        self._moment, self._autocast, self.logs = Moment(modules, device), AutocastState(device), HookLogs(modules)
-        self.gradients = Gradients(weights, habits)
-        self._habits, self._training, self._batch = habits, bool(weights), tensors_in(batch)
-        self._versions = versions(self._batch)
-        at_risk = habits.writes_batch.get(self._training, True) or torch.is_inference_mode_enabled()
-        self._copies = [tensor.detach().to("cpu", copy=True) for tensor in self._batch] if at_risk else None
-
-    def _batch_written(self) -> bool:
-        return versions(self._batch) != self._versions
+        self._moment, self._autocast, self._logs = Moment(modules, device), AutocastState(device), Logs(modules)
+        self._helpers = [(helper, ModuleState([helper])) for helper in helpers]
+        self.gradients, training = Gradients(weights, habits), bool(weights)
+        buffers = (
+            {id(buffer) for module in modules for buffer in module._buffers.values()} if self._moment.uncopied else ()
+        )
+        large = [tensor for tensor in self._moment.uncopied if id(tensor) in buffers]
+        # A forward pass may write to weights too: most likely to frozen ones, such as those of a momentum encoder.
+        large += sorted(
+            (w for w in weights if not is_lazy(w) and w.element_size() >= 4), key=attrgetter("requires_grad")
+        )
+        large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
+        watched: dict[Hashable, Tensor] = {
+            (training, "batch", at): tensor for at, tensor in enumerate(tensors_in(batch))
+        }
+        self._watch = _Watch(
+            watched | {(training, "model", at): tensor for at, tensor in enumerate(large)}, habits.written
+        )
 
     def finish(self) -> None:
         "Learn from the attempt that succeeded."
         self.gradients.refill_zeros()
-        habit = self._habits.writes_batch
-        habit[self._training] = habit.get(self._training, False) or self._batch_written()
+        self._watch.learn()
+
+    def excuse(self, error: BaseException) -> None:
+        "Code that raises `error` by hand may keep a note that it did, so its lists and helpers are left alone."
+        *_, (frame, _) = walk_tb(error.__traceback__)
+        self._logs.excuse(error)
+        if dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS":
+            self._helpers = [pair for pair in self._helpers if pair[0] is not frame.f_locals.get("self")]
 
     def restore(self) -> bool:
-        "Undo an attempt. Returns False if that is impossible: it wrote to its batch, which no earlier one did."
-        self._autocast.restore()
-        self._moment.restore()
-        self.logs.restore()
-        self.gradients.restore()
-        if self._copies is None and self._batch_written():
-            self._habits.writes_batch[self._training] = True
-            return False
-        for tensor, copy, version in zip(self._batch, self._copies or (), self._versions, strict=False):
-            if tensor.is_inference() or tensor._version != version:
-                tensor.detach().copy_(copy)
-        return True
+        "Undo an attempt. Returns False if that is impossible: it changed a large tensor that no earlier one did."
+        states: list[Any] = [self._autocast, self._moment, self._logs, self.gradients]
+        for state in states + [state for _, state in self._helpers]:
+            state.restore()
+        return self._watch.restore()

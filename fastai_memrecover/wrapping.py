@@ -25,9 +25,7 @@ _WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, f
     "_do_one_batch": ["around_batch"],  # From the forward pass to `zero_grad`
     "_backward": ["around_backward"],
     "_step": ["around_update", "around_step"],
-    "save": ["around_file"],
-    "load": ["around_file"],
-    "export": ["around_export", "around_file"],
+    "export": ["around_export", "around_pickling"],
     "added_cbs": ["around_added_cbs"],
     "remove_cb": ["around_remove_cb"],
 }
@@ -65,7 +63,9 @@ def _install(learn: Learner, callbacks: list) -> None:
         inner = attributes.pop(name, None)
         while isinstance(inner, _Wrapper):
             inner = inner.inner
-        if inner is not None and inner != getattr(learn, name):  # Somebody else's, which stays underneath
+        if inner is not None and getattr(inner, "__func__", None) is not getattr(
+            type(learn), name
+        ):  # Somebody else's, which stays underneath
             attributes[name] = inner
         for method in methods:
             for callback in sorted(_first_with_each_version(callbacks, method), key=lambda callback: -callback.order):

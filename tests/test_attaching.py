@@ -10,12 +10,12 @@ import torch
 from fastai.callback.core import Callback
 from torch import nn
 
-from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBackoff, limit_memory
+from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, MemoryMonitor, OOMBackoff, limit_memory
 
 from cards import Cramped, FailOnce
 from learners import convnet, make_learner, mlp, vectors
 
-CALLBACKS = [OOMBackoff, CleanUpUnhandledException, HalfPrecision]
+CALLBACKS = [OOMBackoff, CleanUpUnhandledException, HalfPrecision, MemoryMonitor]
 
 
 def run_python(code):
@@ -101,7 +101,7 @@ def test_a_copied_learner_recovers_on_its_own(duplicate):
 
 def test_exports_load_without_this_package(image_learner):
     class ExportMidFit(Callback):
-        def after_train(self):
+        def after_epoch(self):
             with self.learn.removed_cbs(self) as learn:
                 learn.export("during.pkl")
 

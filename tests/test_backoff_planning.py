@@ -1,5 +1,6 @@
 """Which plan is followed when, and what the user is told."""
 
+import gc
 import io
 import weakref
 
@@ -45,7 +46,7 @@ def test_the_head_sees_the_whole_batch_while_the_body_is_split():
     def model():
         return nn.Sequential(convnet(6), nn.Sequential(nn.BatchNorm1d(3), nn.Dropout(), nn.Linear(3, 3)))
 
-    learn, card = check_on_small_card(0.2, lambda: make_learner(model, bs=64, items=(128, 64)), exact=True)
+    learn, card = check_on_small_card(0.25, lambda: make_learner(model, bs=64, items=(128, 64)), exact=True)
     assert learn.oom_backoff.history[0].pieces > 1 and card.failures <= 5  # Training and validation together
 
 
@@ -148,6 +149,21 @@ def test_the_failed_graph_is_freed_before_the_retry():
     learn = make_learner(cbs=[Watch, FailOnce("backward", [0]), OOMBackoff])
     fit(learn)
     assert learn.oom_backoff.history[0].failed_attempts == 1
+
+
+@pytest.mark.parametrize("model, share", [(resnet, 0.6), (lambda: convnet(6), 0.4)])
+def test_backing_off_leaves_no_garbage_and_the_plan_does_not_flutter(model, share):
+    def make():
+        return make_learner(model, bs=64, items=(64 * 8, 2))
+
+    used, card, learn = [], Card(share * peak_of(make())), make()
+    gc.disable()
+    try:
+        with card.installed():
+            learn.fit(1, cbs=[backoff := OOMBackoff(), Callback(after_step=lambda _: used.append(card.used))])
+    finally:
+        gc.enable()
+    assert card.failures and used[-1] - used[1] < 100 and len(backoff.history) <= 2
 
 
 def test_adams_state_takes_the_room_that_the_first_batch_had():

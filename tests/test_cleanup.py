@@ -273,7 +273,7 @@ def test_a_repair_that_fails_hides_neither_the_error_nor_the_other_repairs(capsy
 
 def fail_without_the_callback(entry="fit", event="after_pred"):
     learn = loaded_learner(Raise(event, ValueError("mine"), 2))
-    learn.model.register_buffer("ballast", torch.ones(2**24))
+    learn.model.register_buffer("ballast", torch.ones(2**26))
     with pytest.raises((ValueError, IndexError)) as caught:
         ENTRIES[entry](learn)
     return caught.value, weakref.ref(learn.model)
@@ -296,13 +296,17 @@ def test_an_earlier_failure_on_another_learner_is_cured_once(entry, keep_error, 
 
 
 @pytest.mark.parametrize("entry", ["fit", "lr_find"])
-def test_an_earlier_failure_on_the_same_learner_is_repaired(entry):
+def test_an_earlier_failure_on_the_same_learner_is_repaired_and_its_weights_are_left(entry, capsys):
     learn = loaded_learner(Raise("after_loss", ValueError("mine"), 5, order=0))
-    before = copy.deepcopy(learn.model.state_dict())
+    before = learn.model[0].weight.clone()
     with pytest.raises(ValueError) as caught:
         ENTRIES[entry](learn)
+    nn.init.ones_(learn.model[0].weight)
     learn.fit(0, cbs=CleanUpUnhandledException)
-    assert torch.equal(learn.model[0].weight, before["0.weight"]) == (entry == "lr_find") and caught.traceback
+    assert (learn.model[0].weight == 1).all() and caught.traceback
+    if entry == "lr_find":
+        learn.load(capsys.readouterr().out.split("learn.load('")[1].split("'")[0])
+        assert torch.equal(learn.model[0].weight, before)
     learn.opt.set_hyper("mom", 0.9)
     assert_trains_like_new(learn)
 

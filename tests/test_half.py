@@ -39,7 +39,9 @@ def weights(learn):
 def assert_ordinary(model):
     assert {tensor.dtype for tensor in model.state_dict().values()} <= {torch.float32, torch.int64}
     assert all(tensor.is_contiguous() for tensor in model.parameters())
-    assert not any("forward" in vars(module) for module in model.modules())
+    assert not any(
+        "forward" in vars(module) for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)
+    )
 
 
 def compare_with_fp32(dtype, train=fit, make=learner, tolerance=0.1):

@@ -28,7 +28,7 @@ def test_the_columns_reach_the_loggers_and_nothing_else_changes(add_time):
     table = learn.csv_logger.read_log()
     assert list(table.columns[3:6]) == ["accuracy", "peak_mib", "data_wait"] and len(table.columns) == 6 + add_time
     assert (table.peak_mib > 100).all() and table.data_wait.between(0, 1).all()
-    assert len(learn.recorder.log) == len(learn.recorder.metric_names)
+    assert learn.recorder.metric_names == stock.recorder.metric_names and len(learn.recorder.log) == len(table.columns)
     # fastai's trackers cannot follow a metric through `validate`.
     assert learn.remove_cb(TrackerCallback).validate() == stock.remove_cb(TrackerCallback).validate()
 

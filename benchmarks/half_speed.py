@@ -8,7 +8,7 @@ import copy
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from statistics import geometric_mean
+from statistics import geometric_mean, median_low
 
 import torch
 from fastai.vision.all import OptimWrapper
@@ -29,7 +29,7 @@ SET_UPS = {
 def measure(workload, model, set_up, when_warm=torch.cuda.reset_peak_memory_stats, frozen=False):
     "Images per second and peak MiB."
     free_memory()
-    batches = WARM_UP + (80 if workload.bs == 32 else 16)
+    batches = WARM_UP + (50 if workload.bs == 32 else 12)
     learn = set_up(partial(workload.learner, batches, 0, "cuda", copy.deepcopy(model)))
     if frozen:
         learn.freeze()
@@ -43,7 +43,11 @@ def run(name, compiled, turn, together):
     model = vision_model(workload.arch)
     together.wait()
     with turn:
-        results = {label: measure(workload, model, set_up) for label, set_up in SET_UPS.items()}
+        # The small workload is bound by Python, whose speed wanders, so it takes the median of alternating rounds.
+        rounds = [
+            [measure(workload, model, each) for each in SET_UPS.values()] for _ in range(3 if workload.bs == 32 else 1)
+        ]
+        results = {label: median_low(runs) for label, *runs in zip(SET_UPS, *rounds, strict=True)}
         print(name, {label: f"{rate:,.0f}/s, {peak:,.0f} MiB" for label, (rate, peak) in results.items()}, flush=True)
         for frozen in (True, False) if workload == CONVNEXT else ():
             stock, ours = (

@@ -107,7 +107,7 @@ def compare(options: argparse.Namespace) -> bool:
         warm_up.fit(1)
 
     def fit(learn: Learner) -> float:
-        learn.fine_tune(options.epochs, 1e-2 if options.arch is None else 2e-3)
+        learn.fine_tune(options.epochs, 2e-2 if options.arch is None else 2e-3)
         return learn.final_record[-1]
 
     print(f"\n1. Stock fastai on the {'GPU' if on_gpu else 'CPU'}, with no limit")
@@ -141,9 +141,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Train through a real out-of-memory error.")
     parser.add_argument("folder", nargs="?", type=Path, help="a subfolder of images for each class (default: digits)")
     parser.add_argument("--arch", help="a pretrained timm model to fine-tune (default: a small new ResNet)")
-    parser.add_argument("--size", type=int, default=64 if device.type == "cuda" else 20, help="image size in pixels")
+    parser.add_argument("--size", type=int, default=64 if device.type == "cuda" else 16, help="image size in pixels")
     parser.add_argument("--bs", type=int, default=64, help="batch size")
-    parser.add_argument("--epochs", type=int, default=2, help="epochs after the first, frozen one")
+    parser.add_argument(
+        "--epochs", type=int, default=12 if device.type == "cuda" else 3, help="epochs after the first, frozen one"
+    )
     parser.add_argument("--share", type=float, default=0.5, help="the part of the needed memory to allow")
     options = parser.parse_args(namespace=argparse.Namespace(device=device))
     if device.type == "cpu" and not psutil.LINUX:

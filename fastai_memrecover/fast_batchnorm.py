@@ -35,22 +35,29 @@ def _kernels(device: torch.device) -> Callable | None:
 def is_plain_batchnorm(module: Any) -> bool:
     "Whether `module` is a `BatchNorm2d` that does just what the kernels do."
     plain = isinstance(module, nn.BatchNorm2d) and getattr(module.forward, "__func__", None) is nn.BatchNorm2d.forward
-    return plain and module.track_running_stats and all(each is not None for each in (module.weight, module.bias))
+    return (
+        plain
+        and module.track_running_stats
+        and all(module._parameters.get(name) is not None for name in ("weight", "bias"))
+    )
 
 
 def fast_forward(norm: Any, input: Tensor) -> Tensor:
-    "The `forward` of a plain BatchNorm."
+    "The `forward` of a plain BatchNorm. On small inputs it saves the Python around torch's kernels."
+    # Something may be watching for `F.batch_norm`, and torch's own has the errors for a wrong shape.
+    usual = norm.training and norm.momentum is not None and not torch.overrides.has_torch_function((input,))
+    if not (usual and input.ndim == 4 and input.size(0) > 1):
+        return nn.BatchNorm2d.forward(norm, input)
+    weights, buffers = norm._parameters, norm._buffers
+    affine, running = (weights["weight"], weights["bias"]), (buffers["running_mean"], buffers["running_var"])
+    buffers["num_batches_tracked"].add_(1)
     if (
         input.numel() >= _LARGE
         and input.is_cuda
         and input.dtype is torch.bfloat16  # cuDNN takes fp16, and is as fast
         and input.is_contiguous(memory_format=torch.channels_last)
-        and norm.training
-        and norm.momentum is not None
-        and not torch.overrides.has_torch_function((input,))  # Something may be watching for `F.batch_norm`
         and (kernels := _kernels(input.device))
     ):
         with torch.cuda.device(input.device):
-            norm.num_batches_tracked.add_(1)
-            return kernels(input, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.momentum, norm.eps)
-    return nn.BatchNorm2d.forward(norm, input)
+            return kernels(input, *running, *affine, norm.momentum, norm.eps)
+    return torch.batch_norm(input, *affine, *running, True, norm.momentum, norm.eps, torch._C._get_cudnn_enabled())

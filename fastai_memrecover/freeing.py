@@ -106,11 +106,16 @@ def cure_earlier_failures(
 ) -> Cure:
     "Repair the Learners that failed, and free what they and old tracebacks hold."
     before = memory_in_use()
-    found, closed, backups = _Remains(starting).cure(every_error=collect)
+    remains = _Remains(starting)
+    seen = bool(remains.holding) or holds_tensors(getattr(sys, "last_value", None))
+    found, closed, backups = remains.cure(every_error=collect)
+    del remains
     if not (found or collect):
         return Cure(0, closed, backups)
     gc.collect()
-    return Cure(max(0, before - memory_in_use()) / MIB, closed, backups)
+    freed = max(0, before - memory_in_use()) / MIB
+    # Libraries catch exceptions all the time. If those were all, a little garbage is no news.
+    return Cure(freed if seen or freed >= 16 else 0, closed, backups)
 
 # %% ../nbs/43_freeing.ipynb #b50deb39
 def _drop_outputs(shell: Any) -> None:

@@ -206,7 +206,8 @@ class HalfPrecision(LocalBatches):
 
         def run(scaled: Tensor) -> None:
             learn.loss_grad = scaled
-            with twin.swapped_in():
+            # On this thread, the hooks that hand over gradients need not fight for the interpreter.
+            with twin.swapped_in(), torch.autograd.set_multithreading_enabled(False):
                 backward()
             learn.loss_grad = loss
 

@@ -27,7 +27,8 @@ from .recompute import Block, Recomputation
 from .regions import Region, Router, Span
 from .rehearsal import batch_size, can_take_items, two_items, uncompiled
 from .split import Layout, run_in_pieces
-from .survey import Call, Survey, input_size, survey_model
+from .survey import Call, Survey, extrapolated, input_size, survey_model
+from .tracebacks import release
 
 # %% ../nbs/35_planner.ipynb #a9f09695
 def kind_of_work(model: nn.Module, device: torch.device) -> Hashable:
@@ -103,19 +104,29 @@ class Planner:
     def _survey(self, model: nn.Module, inputs: tuple) -> Survey:
         "In training the whole batch is measured if it fits: that suits every model, and warms up the same kernels."
         self._rehearsed = True
-        samples = [two_items] if can_take_items(inputs) else []
-        if torch.is_grad_enabled() or not samples:
-            samples.insert(0, lambda inputs: inputs)
-        for sample in samples:
-            try:
-                return survey_model(model, sample(inputs), self._device)
-            except Exception as error:
-                if may_be_out_of_memory(error, self._device) and sample is not samples[-1]:
-                    continue
-                if classify(error, self._device) is not Failure.OTHER:
-                    raise
-                self.obstacle = f"{type(error).__name__}: {error}"
+        measure = partial(self._unless_out_of_memory, model)
+        try:
+            if not can_take_items(inputs):
+                return survey_model(model, inputs, self._device)
+            if torch.is_grad_enabled() and (whole := measure(lambda: inputs)):
+                return whole
+            small = survey_model(model, two_items(inputs), self._device)
+            large = measure(lambda: two_items(inputs, times=2)) if batch_size(inputs) > 4 else None
+            return extrapolated(small, large, input_size(inputs)) if large else small
+        except Exception as error:
+            if classify(error, self._device) is not Failure.OTHER:
+                raise
+            self.obstacle = f"{type(error).__name__}: {error}"
         return Survey(Call("", contained=False), input_size(inputs), 0, 0, set())
+
+    def _unless_out_of_memory(self, model: nn.Module, sample: Callable[[], tuple]) -> Survey | None:
+        try:
+            return survey_model(model, sample(), self._device)
+        except Exception as error:
+            if not may_be_out_of_memory(error, self._device):
+                raise
+            release(error)
+            return None
 
     @contextmanager
     def following(self, plan: Plan, model: nn.Module) -> Iterator[None]:

@@ -123,7 +123,7 @@ def can_take_items(inputs: tuple) -> bool:
     return items > 1 and all(len(value) != items or tensors_in(value) for value in sequences)
 
 
-def two_items(inputs: Any) -> Any:
-    "A batch made of the first and last items of `inputs`."
+def two_items(inputs: Any, times: int = 1) -> Any:
+    "A batch made of the first and last items of `inputs`, each a number of `times`."
     items = batch_size(inputs)
-    return map_tensors(lambda x: x[[0, -1]] if x.shape[:1] == (items,) else x.clone(), inputs)
+    return map_tensors(lambda x: x[[0] * times + [-1] * times] if x.shape[:1] == (items,) else x.clone(), inputs)

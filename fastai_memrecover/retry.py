@@ -100,6 +100,7 @@ class Retry:
         if self.planner.take_rehearsed():
             undo.restore()
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
+            undo.make_room()
             self._uncertain += 1
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()

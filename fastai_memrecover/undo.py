@@ -127,6 +127,12 @@ class _Watch:
             if version != self._versions[key] or (key in self._copies and not _same_values(tensor, self._copies[key]))
         ]
 
+    def drop_copies(self) -> None:
+        for key in [
+            key for key in self._copies if self._tensors[key].is_cpu and not self._written.setdefault(key, False)
+        ]:
+            del self._copies[key]
+
     def learn(self) -> None:
         changed = self._changed()
         for key in {*self._copies, *changed}:
@@ -180,6 +186,10 @@ class Undo:
         "Learn from the attempt that succeeded."
         self.gradients.refill_zeros()
         self._watch.learn()
+
+    def make_room(self) -> None:
+        "As a last resort on the CPU, give up the copies of tensors that no pass has been seen to change."
+        self._watch.drop_copies()
 
     def excuse(self, error: BaseException) -> None:
         "Code that raises `error` by hand may keep a note that it did, so its lists and helpers are left alone."

@@ -109,12 +109,15 @@ def test_exports_load_without_this_package(image_learner):
     learn.fit(1, cbs=[FailOnce("backward", [0], times=2)])
     learn.fit(1, cbs=ExportMidFit)
     learn.export("after.pkl")
+    with pytest.raises(KeyboardInterrupt):
+        learn.fit(1, cbs=FailOnce("before_backward", error=KeyboardInterrupt))
+    learn.export("interrupted.pkl")
     assert learn.oom_backoff.history and "_step" in vars(learn)
     run_python(f"""
 import sys
 sys.modules["fastai_memrecover"] = None
 from fastai.vision.all import *
-for name in "during.pkl", "after.pkl":
+for name in "during.pkl", "after.pkl", "interrupted.pkl":
     assert load_learner(name).predict({str(learn.dls.valid.items[0])!r})[2].dtype is torch.float32
 """)
 

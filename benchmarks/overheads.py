@@ -42,16 +42,16 @@ def monitor_share():
     learn.fit(1)
 
     def batches():
-        for _ in range(5000):
+        for _ in range(1000):
             monitor.around_one_batch(monitor.before_backward)
             monitor.after_batch()
 
-    return seconds(batches) / 5000 / (SMALL.bs / watch.rate)
+    return seconds(batches) / 1000 / (SMALL.bs / watch.rate)
 
 
 if __name__ == "__main__":
-    print(f"Clean-up after an interrupt: {median(clean_up_seconds() for _ in range(5)):.2f} s")
-    print(f"free_memory: {median(seconds(free_memory) for _ in range(5)):.2f} s")
+    print(f"Clean-up after an interrupt: {median(clean_up_seconds() for _ in range(3)):.2f} s")
+    print(f"free_memory: {median(seconds(free_memory) for _ in range(3)):.2f} s")
     print(f"MemoryMonitor: {monitor_share():.2%} of a ResNet-34 step")
     for count in 10_000, 100_000:
         tensors = [torch.empty(8, device=DEVICE) for _ in range(count)]

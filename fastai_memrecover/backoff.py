@@ -136,7 +136,8 @@ class OOMBackoff(LocalBatches):
             self.after_backward()  # Such a hook may take a step, which could not be undone
         if not (self._retry and self._retry.plan.loss is LossPlan.FROM_HOST):
             return backward()
-        with waiting_on_host(vars(learn), "pred"):
+        new_gradients = any(weight.requires_grad and weight.grad is None for weight in optimized_weights(learn))
+        with waiting_on_host(vars(learn), "pred", keep_blocks=new_gradients):
             backward()
 
     def after_backward(self) -> None:

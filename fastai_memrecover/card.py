@@ -43,10 +43,9 @@ def _nvml_handle(nvml: Any, device: torch.device) -> Any:
         )
         for index, handle in enumerate(handles):
             if (
-                in_order
-                and name == str(index)
-                or name.startswith("GPU")
-                and nvml.nvmlDeviceGetUUID(handle).startswith(name)
+                nvml.nvmlDeviceGetUUID(handle).startswith(name)
+                if name.startswith("GPU")
+                else in_order and name == str(index)
             ):
                 return handle
     raise LookupError(device)

@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=64 if device.type == "cuda" else 16, help="image size in pixels")
     parser.add_argument("--bs", type=int, default=64, help="batch size")
     parser.add_argument(
-        "--epochs", type=int, default=12 if device.type == "cuda" else 3, help="epochs after the first, frozen one"
+        "--epochs", type=int, default=6 if device.type == "cuda" else 3, help="epochs after the first, frozen one"
     )
     parser.add_argument("--share", type=float, default=0.5, help="the part of the needed memory to allow")
     options = parser.parse_args(namespace=argparse.Namespace(device=device))

@@ -6,6 +6,7 @@
 __all__ = ['interrupt_deferred', 'CleanUp', 'Guard']
 
 # %% ../nbs/44_guard.ipynb #ee4a7aa8
+import gc
 import signal
 import sys
 import threading
@@ -194,7 +195,8 @@ class Guard(WrappingCallback):
         run_all(steps)
         repair(learn)
         if urgent:
-            cure_earlier_failures(collect=True)
+            gc.collect(1)
+            cure_earlier_failures()
         else:
             awaiting_debugger.add(learn)
         for guard in self._guards():

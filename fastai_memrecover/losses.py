@@ -32,7 +32,7 @@ class LossPlan(IntEnum):
 
 
 def predictions_held(device: torch.device) -> dict[LossPlan, float]:
-    "For each plan that can help on `device` in the current grad mode, the tensors of the prediction's size that it holds."
+    "For each plan that can help on `device` in this grad mode, how many tensors like the prediction it holds."
     if not torch.is_grad_enabled():
         return {LossPlan.WHOLE: 2, LossPlan.IN_PIECES: 1.1}
     return {LossPlan.WHOLE: 4, LossPlan.IN_PIECES: 2.2} | ({} if device.type == "cpu" else {LossPlan.FROM_HOST: 1.2})
@@ -104,13 +104,17 @@ class LossInPieces(TorchFunctionMode):
 
 # %% ../nbs/27_losses.ipynb #a1291431
 @contextmanager
-def waiting_on_host(holder: dict[str, Any], key: str) -> Iterator[None]:
+def waiting_on_host(
+    holder: dict[str, Any],
+    key: str,
+    keep_blocks: bool,  # Will the backward pass make gradients that last?
+) -> Iterator[None]:
     "Keep the tensors in `holder[key]` on the host during the backward pass in this block."
     devices, placeholders = [], list[Tensor]()
 
     def send(tensor: Tensor) -> Tensor:
         devices.append(tensor.device)
-        if tensor.requires_grad:
+        if keep_blocks and tensor.requires_grad:
             tensor.register_hook(placeholders.append)  # Its gradient takes its block, and is made to keep it
         return tensor.detach().cpu()
 

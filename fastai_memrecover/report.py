@@ -77,7 +77,9 @@ class MemoryReport:
         return "\n".join(filter(None, [f"Memory on {self.device}", *table, self._advice()]))
 
     def _repr_html_(self) -> str:
-        cells = '<td style="text-align:left;white-space:pre">{}</td><td style="text-align:right">{}</td><td style="text-align:left">{}</td>'
+        cells = "".join(
+            f'<td style="text-align:{side};white-space:pre">{{}}</td>' for side in ("left", "right", "left")
+        )
         rows = "".join(f"<tr>{cells.format(*map(escape, row))}</tr>" for row in self._rows())
         return f"<table><caption>Memory on {self.device}</caption>{rows}</table><p>{escape(self._advice())}</p>"
 

@@ -79,9 +79,7 @@ class RowState(NamedTuple):
 
     def write_joined(self, modules: Mapping[str, nn.Module], values: Sequence[Any]) -> None:
         "Set the value to the rows of all `values`."
-        if all(
-            len(tensors_in(value)) == len(self.axes) and value is not None for value in values
-        ):  # Else it was not set
+        if all(len(tensors_in(value)) == len(self.axes) and value is not None for value in values):  # If it was set
             self.write(modules, join(values, self.axes) if self.axes else sum(values))
 
 

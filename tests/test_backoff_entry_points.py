@@ -112,7 +112,7 @@ def test_lr_find():
     def find(learn):
         learn.lr_find(num_it=8, end_lr=0.1, show_plot=False, suggest_funcs=None)
 
-    learn, _ = check_on_small_card(0.6, train=lambda learn: (find(learn), curves.append(outcome(learn)["losses"])))
+    check_on_small_card(0.6, train=lambda learn: (find(learn), curves.append(outcome(learn)["losses"])))
     assert len(curves[-1]) == 8
 
 
@@ -283,7 +283,7 @@ def test_moving_a_batch(failures, monkeypatch):
     if failures == 1:
         assert len(batches_seen(learn)) == 10
     else:
-        with pytest.raises(torch.OutOfMemoryError, match="training batch 1 needs 0 MiB on cpu.* held by"):
+        with pytest.raises(torch.OutOfMemoryError, match=r"training batch 1 needs 0 MiB on cpu.* held by"):
             learn.fit(1)
 
 

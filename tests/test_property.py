@@ -51,7 +51,7 @@ class FailingOperations(TorchDispatchMode):
         self.schedule, self.count, self.armed, self.failures = schedule, 0, False, 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        allocates = not any(value.alias_info for value in func._schema.returns)
+        allocates = any(not value.alias_info and str(value.type) == "Tensor" for value in func._schema.returns)
         self.count += self.armed and allocates
         if self.armed and allocates and self.count in self.schedule:
             self.failures += 1

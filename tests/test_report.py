@@ -184,7 +184,7 @@ def test_what_the_driver_does_not_tell_is_unknown(nvml, processes, monkeypatch):
 
 @pytest.mark.cuda
 def test_a_report_does_not_start_cuda():
-    code = "import torch, fastai_memrecover as m; r = m.memory_report(); assert r.total and not torch.cuda.is_initialized()"
+    code = "import torch, fastai_memrecover as m; assert m.memory_report().total and not torch.cuda.is_initialized()"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -14,6 +14,8 @@ from numbers import Real
 import psutil
 import torch
 
+from .tracebacks import live_objects
+
 MIB = 2**20
 
 # %% ../nbs/15_device.ipynb #4fb64381
@@ -72,8 +74,7 @@ def memory_in_use() -> int:
 def empty_caches() -> None:
     "Give the GPU back what torch holds without using it. Never starts CUDA."
     if torch.cuda.is_initialized():
-        # A captured CUDA graph, known by its private pool, goes on using the workspace that it saw.
-        if not any(any(segment["segment_pool_id"]) for segment in torch.cuda.memory_snapshot()):
+        if not live_objects(torch.cuda.CUDAGraph):  # A captured graph goes on using the workspace that it saw
             torch._C._cuda_clearCublasWorkspaces()
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():

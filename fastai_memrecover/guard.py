@@ -6,7 +6,6 @@
 __all__ = ['interrupt_deferred', 'CleanUp', 'Guard']
 
 # %% ../nbs/44_guard.ipynb #ee4a7aa8
-import gc
 import signal
 import sys
 import threading
@@ -195,8 +194,7 @@ class Guard(WrappingCallback):
         run_all(steps)
         repair(learn)
         if urgent:
-            gc.collect(1)
-            cure_earlier_failures()
+            cure_earlier_failures(collect=True)
         else:
             awaiting_debugger.add(learn)
         for guard in self._guards():

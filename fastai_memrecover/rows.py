@@ -64,7 +64,7 @@ class RowState(NamedTuple):
         self._holder(modules)[self.path[-1]] = value
 
     def narrow(self, modules: Mapping[str, nn.Module], start: int, stop: int, counted: bool) -> None:
-        "Leave only the rows from `start` to `stop`. Unless the rows are `counted`, a single one is shared by all items."
+        "Leave only the rows from `start` to `stop`. Unless they are `counted`, a single row is shared by all items."
         value = self.read(modules)
         if type(value) is int:
             self.write(modules, len(range(value)[start:stop]))
@@ -79,7 +79,7 @@ class RowState(NamedTuple):
 
     def write_joined(self, modules: Mapping[str, nn.Module], values: Sequence[Any]) -> None:
         "Set the value to the rows of all `values`."
-        if all(len(tensors_in(value)) == len(self.axes) and value is not None for value in values):  # If it was set
+        if all(len(tensors_in(value)) == len(self.axes) and value is not None for value in values):
             self.write(modules, join(values, self.axes) if self.axes else sum(values))
 
 

@@ -42,10 +42,8 @@ def _nvml_handle(nvml: Any, device: torch.device) -> Any:
             os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({*map(nvml.nvmlDeviceGetName, handles)}) == 1
         )
         for index, handle in enumerate(handles):
-            if (
-                nvml.nvmlDeviceGetUUID(handle).startswith(name)
-                if name.startswith("GPU")
-                else in_order and name == str(index)
+            if (in_order and name == str(index)) or (
+                name.startswith("GPU") and nvml.nvmlDeviceGetUUID(handle).startswith(name)
             ):
                 return handle
     raise LookupError(device)

@@ -9,7 +9,6 @@ __all__ = ['release', 'live_objects', 'release_all', 'current_shell']
 import gc
 import sys
 from collections.abc import Iterable
-from itertools import compress
 from types import FunctionType, TracebackType
 from typing import Any
 
@@ -64,8 +63,7 @@ def live_objects(*classes: type) -> list[Any]:
     while waiting:
         kinds.add(id(kind := waiting.pop()))
         waiting += type.__subclasses__(kind)
-    candidates = gc.get_objects()  # About a million, so no Python runs for each
-    return list(compress(candidates, map(kinds.__contains__, map(id, map(type, candidates)))))
+    return [candidate for candidate in gc.get_objects() if id(type(candidate)) in kinds]
 
 
 def release_all(errors: Iterable[BaseException]) -> None:

@@ -45,7 +45,7 @@ def check_against_the_package():
     x = torch.randn(16, 1, 28, 28, dtype=torch.float64)
     force_pieces(fast, nn.BatchNorm2d, 4)
     block = Block("body", real, dict(real.named_modules()), (), x.device)
-    torch.testing.assert_close(run_in_pieces(block, real, Layout((0,), (0,)), 4, x), fast(x))
+    torch.testing.assert_close(run_in_pieces(block, [real] * 4, Layout((0,), (0,)), x), fast(x))
     torch.testing.assert_close(real.state_dict(), fast.state_dict())
 
 

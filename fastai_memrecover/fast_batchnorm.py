@@ -20,16 +20,16 @@ _LARGE = 2**25  # Values in the input
 @functools.cache
 def _kernels(device: torch.device) -> Callable | None:
     try:
-        from fastai_memrecover.kernels import BatchNorm
+        from fastai_memrecover.kernels import batch_norm
 
         x = torch.zeros(2, 16, 2, 2, dtype=torch.bfloat16, device=device).to(memory_format=torch.channels_last)
         with torch.cuda.device(device):
-            BatchNorm.apply(x, *torch.ones(4, 16, device=device), 0.1, 1e-5)
+            batch_norm(x, *torch.ones(4, 16, device=device), 0.1, 1e-5)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Triton is missing, or cannot build for this machine
         return None
-    return BatchNorm.apply
+    return batch_norm
 
 
 def is_plain_batchnorm(module: Any) -> bool:

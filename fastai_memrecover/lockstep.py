@@ -111,7 +111,7 @@ def run_in_lockstep(
             return recompute(part, *args, **kwargs)
 
         before.restore()
-        return run_in_pieces(block, run, layout._replace(pools=False), pieces, *args, **kwargs)
+        return run_in_pieces(block, [run] * pieces, layout._replace(pools=False), *args, **kwargs)
 
     def note_draws(*args: Any, **kwargs: Any) -> Any:
         draws.append(RandomState(block.device))
@@ -119,7 +119,7 @@ def run_in_lockstep(
 
     with hooks_intercepted(block.modules, block.observers, muted):
         with torch.no_grad():
-            run_in_pieces(block, note_draws, layout, pieces, *args, **kwargs)
+            run_in_pieces(block, [note_draws] * pieces, layout, *args, **kwargs)
         while (moments := one_pass(_moments, layout._replace(outputs=(0,)))).numel():
             known = (*known, _pooled(moments))
     return one_pass(_run, layout)

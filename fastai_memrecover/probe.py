@@ -114,7 +114,7 @@ class _Trial:
 
     def _splits_faithfully(self, layout: Layout, drew_numbers: bool) -> bool:
         block, results = self._block, []
-        for run in block.run, partial(run_in_pieces, block, block.run, layout, 2):
+        for run in block.run, partial(run_in_pieces, block, [block.run] * 2, layout):
             with self._afresh():
                 for module in self._modules if drew_numbers else ():
                     module.training = False

@@ -32,6 +32,7 @@ class Region(NamedTuple):
     pieces: int = 1
     inner: tuple["Region", ...] = ()
     lockstep: bool = False  # Do the pieces share their BatchNorm statistics?
+    keeps_last: bool = False  # Is the last piece spared its second pass?
 
 # %% ../nbs/30_regions.ipynb #15f5cc7e
 class Router:

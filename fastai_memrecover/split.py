@@ -7,7 +7,7 @@ __all__ = ['piece_sizes', 'Layout', 'run_in_pieces']
 
 # %% ../nbs/24_split.ipynb #82a50b5e
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -64,26 +64,26 @@ class _Observers:
 # %% ../nbs/24_split.ipynb #e90d3a83
 def run_in_pieces(
     block: Block,
-    run: Callable[..., Any],  # Runs `block` on one piece
+    runs: Sequence[Callable[..., Any]],  # For each piece, what runs `block` on it
     layout: Layout,
-    pieces: int,
     /,
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    "Call `run` on each piece of the batch from the same module state, and join the outputs."
+    "Run each piece of the batch from the same module state, and join the outputs."
     modules, inputs = block.modules, list(zip(tensors_in((args, kwargs)), layout.inputs, strict=False))
     items = {x.size(axis) for x, axis in inputs if axis is not None and axis < x.ndim}
     if (
         len(items) != 1 or max(items) < 2 or len(tensors_in((args, kwargs))) != len(layout.inputs)
     ):  # Not the call that was probed
-        return run(*args, **kwargs)
-    sizes = [size for size in piece_sizes(items.pop(), pieces) if size]
+        return runs[0](*args, **kwargs)
+    sizes = [size for size in piece_sizes(items.pop(), len(runs)) if size]
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]
     before, statistics = ModuleState(modules.values()), RunningStatistics(modules.values() if layout.pools else ())
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
     with hooks_intercepted(modules, block.observers, observers.collect):
-        for piece, size, stop in zip(zip(*columns, strict=True), sizes, accumulate(sizes), strict=True):
+        pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
+        for run, piece, size, stop in pieces:
             if outputs:
                 before.restore()
             for state in layout.state:

@@ -93,12 +93,16 @@ class ModuleState:
         for set_state, state in self._generators:
             set_state(state)
         for group, shapes, values in self._values:
+            targets, sources = [], []
             for tensor, shape, old in zip(group, shapes, values.split([s.numel() for s in shapes]), strict=True):
                 # Through `.data`, because autograd would take a direct write for a change to what it has saved.
                 if tensor.shape != shape:
                     tensor.data = old.view(shape).clone()
                 elif 0 not in tensor.stride():
-                    tensor.data.copy_(old.view(shape))
+                    targets.append(tensor.data)
+                    sources.append(old if len(shape) == 1 else old.view(shape))
+            if targets:
+                torch._foreach_copy_(targets, sources)
 
     def contents(self) -> list:
         "Everything noted, as nested containers and tensors that can be compared."

@@ -7,6 +7,7 @@ __all__ = ['Effect', 'Call', 'Survey', 'input_size', 'survey_model', 'extrapolat
 
 # %% ../nbs/26_survey.ipynb #1d365f7b
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -18,10 +19,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import flop_registry
 
 from .batchnorm import uses_batch_statistics
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from .nested import tensors_in, versions
+from .recompute import SMALL
 from .rehearsal import Rehearsal, storages_in
 from .state import RandomState
 
@@ -46,6 +49,8 @@ class Call:
     inputs: int = 0
     outputs: int = 0
     working: int = 0  # What its largest single operation needs at once
+    started: int = 0  # The work that the pass had done when this call began
+    repeated: int = 0  # The same when a second pass through this call could stop, or 0 if none is needed
     effect: Effect = Effect.NONE
     derived: bool = False  # Do its inputs need gradients?
     random: bool = False
@@ -57,6 +62,11 @@ class Call:
     def saved(self) -> int:
         "Made by this call or its children, and saved for the backward pass."
         return self.own + sum(child.saved for child in self.children)
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        "The modules that this call runs, with its own."
+        return frozenset([self.name]).union(*(child.names for child in self.children))
 
     def walk(self) -> Iterator["Call"]:
         "This call and all those inside it."
@@ -81,44 +91,55 @@ def input_size(inputs: Any) -> int:
     return max(1, sum(tensor.numel() for tensor in tensors_in(inputs)))
 
 # %% ../nbs/26_survey.ipynb #4df015fc
+_OPERATIONS_PER_BYTE = 100  # About what a GPU computes in the time that it takes to move a byte
+
+
+def _operations(func: Any, args: tuple, kwargs: dict, result: Any) -> int:
+    count = flop_registry.get(func.overloadpacket)
+    return count(*args, **kwargs, out_val=result) if count else 0
+
+
 class _Surveyor(Rehearsal):
     def __init__(self, model: nn.Module, device: torch.device, inputs: Any) -> None:
         super().__init__(model, device)
+        self._modules = dict(model.named_modules())
         self.stack, self.fixed, self.acting = [Call("")], 0, set[HookKey]()
         self._makers: WeakKeyDictionary[Any, Call] = WeakKeyDictionary()  # Of the storages not yet counted as saved
         # The storages that grow with the batch, those computed from its values, and casts
         self._from_batch, self._from_values = WeakSet(storages_in(inputs)), WeakSet(storages_in(inputs))
         self._casts = WeakSet[Any]()
         self._in_hook = False
+        self._work, self._saves = 0, list[tuple[int, int, weakref.ref]]()  # When each tensor was saved, and its size
 
-    def _bytes(self, tree: Any) -> int:
-        return sum(storage.nbytes() for storage in storages_in(tree) if storage in self._from_batch)
+    def _bytes(self, storages: set) -> int:
+        return sum(storage.nbytes() for storage in storages if storage in self._from_batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        call, read = self.stack[-1], self._bytes((args, kwargs))
-        made = storages_in(result) - storages_in((args, kwargs))
+        taken, given = storages_in((args, kwargs)), storages_in(result)
+        call, read, made = self.stack[-1], self._bytes(taken), given - taken
         self._makers.update(dict.fromkeys(made, call))
         name = func.overloadpacket.__name__
-        if any(storage in self._from_values for storage in storages_in((args, kwargs))):
+        if any(storage in self._from_values for storage in taken):
             call.opaque |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
             if not (name.startswith("new_") or name.endswith("_like")):  # These take only a shape or a dtype
-                self._from_values.update(storages_in(result))
+                self._from_values.update(given)
         if name == "_to_copy":
             self._casts.update(made)
         if read:
-            self._from_batch.update(storages_in(result))
-            written = self._bytes(result)
+            self._from_batch.update(given)
+            written = self._bytes(given)
             # Its gradient, its input's, and one more: a convolution's workspace, or a shortcut's gradient.
             extra = max(read, written) if "conv" in name else min(read, written)
-            in_place = not made or (
-                name == "add" and storages_in(args) & self._storages
-            )  # A bias, unless it is watched
+            in_place = not made or (name == "add" and taken & self._storages)  # A bias, unless it is watched
             call.working = max(call.working, 0 if in_place else read + written + extra)
+            if made or func._schema.is_mutable:
+                self._work += read + written + _operations(func, args, kwargs or {}, result) // _OPERATIONS_PER_BYTE
         return result
 
     def count_saved(self, tensor: Tensor) -> None:
         for storage in storages_in(tensor):
+            self._saves.append((self._work, tensor.numel(), weakref.ref(storage)))
             droppable = storage in self._from_batch or storage not in self._casts  # Autocast caches its weights
             if (maker := self._makers.pop(storage, None)) and droppable:
                 maker.own += storage.nbytes()
@@ -127,7 +148,8 @@ class _Surveyor(Rehearsal):
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         derived = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
-        call = Call(name, inputs=self._bytes((args, kwargs)), derived=derived)
+        call = Call(name, inputs=self._bytes(storages_in((args, kwargs))), started=self._work, derived=derived)
+        small, saves = SMALL * input_size((args, kwargs)), len(self._saves)
         before, writes, weights = RandomState(self.device), versions((args, kwargs)), self.weights_written(module)
         self.stack[-1].children.append(call)
         self.stack.append(call)
@@ -135,9 +157,13 @@ class _Surveyor(Rehearsal):
             output = forward(*args, **kwargs)
         finally:
             self.stack.pop()
-        call.outputs, call.random = self._bytes(output), before.has_moved()
+        call.outputs, call.random = self._bytes(outputs := storages_in(output)), before.has_moved()
+        missing = (
+            work for work, size, saved in reversed(self._saves[saves:]) if size > small and saved() not in outputs
+        )
+        call.repeated = next(missing, 0)
         call.writes_input = versions((args, kwargs)) != writes
-        called = {self.model.get_submodule(inner.name) for inner in call.walk()}
+        called = {self._modules[inner] for inner in call.names}
         call.contained = self.weights_written(module) == weights and called <= set(module.modules())
         if (
             isinstance(module, nn.Sequential)
@@ -206,6 +232,6 @@ def extrapolated(small: Survey, large: Survey, size: int) -> Survey:
 
     steps, distance = large.size - small.size, size - large.size
     for pair in zip(*calls, strict=True):
-        extend(pair[0], pair[1], "own", "inputs", "outputs", "working")
+        extend(pair[0], pair[1], "own", "inputs", "outputs", "working", "started", "repeated")
     extend(small, large, "prediction", "size")
     return large

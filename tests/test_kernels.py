@@ -33,9 +33,9 @@ def compare(run, shape, dtype, device, twice=False):
 
 
 def kernels_directly(norm, x):
-    from fastai_memrecover.kernels import BatchNorm
+    from fastai_memrecover.kernels import batch_norm
 
-    return BatchNorm.apply(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.momentum, norm.eps)
+    return batch_norm(x, norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.momentum, norm.eps)
 
 
 @pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")

@@ -11,14 +11,12 @@ from functools import partial
 from statistics import geometric_mean, median_low
 
 import torch
-from fastai.vision.all import OptimWrapper
 
 from fastai_memrecover import HalfPrecision, free_memory
 
-from workloads import CONVNEXT, WORKLOADS, Stopwatch, vision_model
+from workloads import CONVNEXT, FUSED_ADAMW, WORKLOADS, Stopwatch, vision_model
 
 WARM_UP = 5
-FUSED_ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True)
 SET_UPS = {
     "to_fp16": lambda make: make().to_fp16(init_scale=256),
     "expert": lambda make: make(opt_func=FUSED_ADAMW).to_channelslast(amp_mode="bf16"),

@@ -6,26 +6,26 @@
 __all__ = ['OOMBackoff']
 
 # %% ../nbs/01_backoff.ipynb #8f08f423
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from fastai.torch_core import default_device
 
-from .device import MIB, device_of, room
-from .errors import may_be_out_of_memory
-from .freeing import cure_earlier_failures
+from .device import device_of
+from .gradients import zero_gradients
 from .loading import BatchTransforms, loader_diverted
 from .losses import LossInPieces, LossPlan, waiting_on_host
-from .messages import Announcer, Change, cannot_place, cannot_repeat_alone, nothing_fits, say
+from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say
+from .placing import make_room, place, place_model
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
-from .repair import drop_graph, optimized_weights, weights_of
+from .repair import optimized_weights, weights_of
 from .retry import NothingFits, Retry
-from .rewinding import BatchUndo
-from .tracebacks import release
+from .rewinding import BatchUndo, zero_grad_replaced
+from .segments import expandable_segments
 from .undo import Habits, Undo
 
 # %% ../nbs/01_backoff.ipynb #9ee10d54
@@ -45,58 +45,42 @@ class OOMBackoff(LocalBatches):
         self._habits, self._loader_habits, self._announcer = Habits(), Habits(), Announcer()
         self._retry: Retry | None = None
         self._loss_scope: ExitStack | None = None
+        self._loop_scope: ExitStack | None = None  # Until the loop over batches first runs short
 
     def before_fit(self) -> None:
         "Move the model, as fastai is about to."
-        learn = self.learn
-        model, device = learn.model, torch.device(getattr(learn.dls, "device", None) or default_device())
-        if (home := device_of(model)) != device:
-            try:
-                self._place("the model", [*model.parameters(), *model.buffers()], device, lambda: model.to(device))
-            except torch.OutOfMemoryError:
-                model.to(home)
-                raise
+        place_model(self.learn, torch.device(getattr(self.learn.dls, "device", None) or default_device()))
 
     def before_train(self) -> None:
         "Take stock for a new epoch."
         self._announcer.new_epoch()
-        self._habits.check_zeroed(weights_of(self.learn))
+        self._habits.gradients.check_zeroed(weights_of(self.learn))
 
     def around_all_batches(self, run: Callable) -> None:
         "Attempt the loader's batch transforms until they fit."
         __tracebackhide__ = True
-        with loader_diverted(self.learn, self._transform):
-            run()
+        outer = self._loop_scope
+        try:
+            with ExitStack() as self._loop_scope, loader_diverted(self.learn, self._transform):
+                if self._planners:
+                    self._run_short()
+                run()
+        finally:
+            self._loop_scope, self._habits.inventory, self._loader_habits.inventory = outer, None, None
 
-    def _transform(self, steps: BatchTransforms, batch: Any) -> Any:
+    def _transform(self, steps: BatchTransforms, index: int, batch: Any) -> Any:
         device = steps.device or torch.device("cpu")
         retry = Retry(steps, (batch,), device, self._planners, self.option("exact", False), has_loss=False)
-        remember = partial(Undo, [steps], [], batch, device, self._loader_habits)
-        with self._explained(retry, f"{self._phase()} transforms", steps.batches_done):
-            result = retry.run(lambda: steps(batch), remember, self._make_room)
-        self._finish(retry, f"{self._phase()} transforms", steps.batches_done)
-        return result
+        remember = partial(Undo, [steps], None, batch, device, self._loader_habits)
+        return self._run(retry, f"{self._phase()} transforms", index, lambda: steps(batch), remember)
 
     def around_set_device(self, move: Callable, batch: Any) -> Any:
         "Move a batch that the loader left on the host."
         __tracebackhide__ = True
-        return self._place(
-            f"{self._phase()} batch {self.learn.iter}", batch, device_of(self.learn.model), lambda: move(batch)
+        learn = self.learn
+        return place(
+            learn, partial(move, batch), lambda: (f"{self._phase()} batch {learn.iter}", batch, device_of(learn.model))
         )
-
-    def _place(self, what: str, tensors: Any, device: torch.device, move: Callable[[], Any]) -> Any:
-        "Call `move`, and once more after freeing what can be freed."
-        __tracebackhide__ = True
-        for last_chance in False, True:
-            try:
-                return move()
-            except Exception as error:
-                if not may_be_out_of_memory(error, device):
-                    raise
-                release(error)
-                if last_chance:
-                    raise torch.OutOfMemoryError(cannot_place(what, tensors, device)) from error
-            self._make_room()
 
     def around_batch(self, run: Callable) -> None:
         "Attempt the batch until it fits."
@@ -113,13 +97,14 @@ class OOMBackoff(LocalBatches):
                 run()
 
         try:
-            with self._explained(retry, self._phase(), learn.iter):
-                retry.run(attempt, partial(BatchUndo, learn, self._habits), self._make_room)
+            with zero_grad_replaced(learn, zero_gradients):
+                self._run(
+                    retry, self._phase(), learn.iter, attempt, partial(BatchUndo, learn, retry.device, self._habits)
+                )
         finally:
             self._retry, self._loss_scope = outer
-        self._finish(retry, self._phase(), learn.iter)
         if learn.training and len(learn.yb):
-            self._habits.note_zeroed(optimized_weights(learn))
+            self._habits.gradients.note_zeroed(optimized_weights(learn))
 
     def after_pred(self) -> None:
         "Follow the plan for the loss."
@@ -148,22 +133,26 @@ class OOMBackoff(LocalBatches):
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"
 
-    def _make_room(self) -> bool:
-        "Whether freeing the last pass, old tracebacks and garbage gave enough room to try the same plan again."
-        learn = self.learn
-        if self._retry and ranks_share_batchnorm(learn.model):
-            raise torch.OutOfMemoryError(cannot_repeat_alone(learn.iter))
-        drop_graph(learn)
-        with suppress(MemoryError):  # The search takes a little of the host's memory itself
-            return cure_earlier_failures(collect=True).freed_mib * MIB > 0.05 * room(device_of(learn.model))
-        return False
+    def _run_short(self) -> None:
+        if self._loop_scope is not None:
+            self._loop_scope.enter_context(expandable_segments(device_of(self.learn.model)))
+            self._loop_scope = None
 
-    @contextmanager
-    def _explained(self, retry: Retry, phase: str, batch: int) -> Iterator[None]:
+    def _make_room(self) -> bool:
+        if self._retry and ranks_share_batchnorm(self.learn.model):
+            raise torch.OutOfMemoryError(cannot_repeat_alone(self.learn.iter))
+        freed = make_room(self.learn)
+        self._run_short()
+        return freed
+
+    def _run(self, retry: Retry, phase: str, batch: int, attempt: Callable, remember: Callable) -> Any:
+        __tracebackhide__ = True
         try:
-            yield
+            result = retry.run(attempt, remember, self._make_room)
         except NothingFits as verdict:
             raise torch.OutOfMemoryError(nothing_fits(phase, batch, retry)) from verdict.__cause__
+        self._finish(retry, phase, batch)
+        return result
 
     def _finish(self, retry: Retry, phase: str, batch: int) -> None:
         if not retry.done:

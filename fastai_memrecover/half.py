@@ -21,13 +21,14 @@ from torch import Tensor, nn
 from .backoff import OOMBackoff
 from .conversion import check_dtype
 from .device import device_of
-from .fused import SpentGradients, fused_step
+from .fused import fused_step
+from .gradients import DroppedZeros, is_zero
 from .messages import say
 from .nested import tensors_in
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
 from .repair import optimized_weights, weights_of
-from .rewinding import BatchUndo
+from .rewinding import BatchUndo, zero_grad_replaced
 from .roles import trace_flow
 from .scaling import LossScale, Overflow, check_prediction
 from .twin import Twin, suits_channels_last
@@ -94,7 +95,7 @@ class HalfPrecision(LocalBatches):
         if compile is not None and not isinstance(compile, bool):
             raise TypeError(f"compile must be True or False, not {compile!r}.")
         super().__init__(dtype=dtype, compile=compile)
-        self._scale, self._habits, self._spent = LossScale(), Habits(), SpentGradients()
+        self._scale, self._habits, self._spent = LossScale(), Habits(), DroppedZeros()
         self._proven: set[tuple] = set()  # The kinds of batch that the setup has worked for
         self._twin: Twin | None = None
         self._pass: _Pass | None = None
@@ -114,19 +115,17 @@ class HalfPrecision(LocalBatches):
     def before_train(self) -> None:
         "Free the zeros that an earlier fit left as gradients."
         if type(self.learn.opt) is Optimizer:
-            self._spent.drop(
-                w for w in optimized_weights(self.learn) if w.grad is not None and not w.grad.to_dense().any()
-            )
+            self._spent.drop(w for w in optimized_weights(self.learn) if w.grad is not None and is_zero(w.grad))
 
     def after_fit(self) -> None:
         "Free the half copies, and leave gradients as fastai does."
         if self._pass is None:  # Else a callback has validated in the middle of a pass
-            self._twin, self._loss = None, None
+            self._twin, self._loss, self._habits.inventory = None, None, None
             self._spent.refill()
 
     def after_failure(self) -> None:
         "Free the half copies."
-        self._twin, self._loss, self._spent = None, None, SpentGradients()
+        self._twin, self._loss, self._habits.inventory, self._spent = None, None, None, DroppedZeros()
 
     def _current_twin(self) -> Twin:
         model = self.learn.model
@@ -157,11 +156,14 @@ class HalfPrecision(LocalBatches):
         may_repeat = kind not in self._proven or self._setup.dtype is torch.float16
         self._proven.add(kind)
         current = _Pass(
-            twin, BatchUndo(learn, self._habits) if may_repeat and not ranks_share_batchnorm(learn.model) else None
+            twin,
+            BatchUndo(learn, device_of(learn.model), self._habits)
+            if may_repeat and not ranks_share_batchnorm(learn.model)
+            else None,
         )
         try:
             self._pass = current
-            with self._spent.standing_in(learn.opt):
+            with zero_grad_replaced(learn, self._spent.drop):  # Faster than zeroing, and it frees their memory
                 while not self._attempt(run, current):
                     pass
         finally:

@@ -7,9 +7,9 @@ __all__ = ['BatchTransforms', 'diverted_batches', 'loader_diverted']
 
 # %% ../nbs/47_loading.ipynb #59f11e58
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 from fastai.data.load import DataLoader
@@ -17,6 +17,8 @@ from fastai.learner import Learner
 from fastai.torch_core import to_device
 from fasttransform import Pipeline, compose_tfms
 from torch import nn
+
+from .hooks import attributes_replaced
 
 # %% ../nbs/47_loading.ipynb #2a83e577
 class BatchTransforms(nn.Module):
@@ -26,7 +28,6 @@ class BatchTransforms(nn.Module):
         super().__init__()
         self.transforms: Any = None
         self.device: Any = None
-        self.batches_done = 0
 
     def forward(self, batch: Any) -> Any:
         batch = batch if self.device is None else to_device(batch, self.device)
@@ -48,45 +49,30 @@ class _Diversion:
         return _Diversion, (None,)
 
 
-@contextmanager
-def _replaced(owner: Any, **values: Any) -> Iterator[None]:
-    attributes = vars(owner)
-    own = {name: attributes[name] for name in values if name in attributes}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(own)
+_Finish = Callable[
+    [BatchTransforms, int, Any], Any
+]  # Gets a loader's last steps, an index and a batch, and applies them
 
 
-def diverted_batches(
-    loader: DataLoader,
-    finish: Callable[[BatchTransforms, Any], Any],  # Gets the loader's last steps and a batch, and must apply them
-) -> Generator[Any, None, None]:
+def diverted_batches(loader: DataLoader, finish: _Finish) -> Generator[Any, None, None]:
     "Iterate over `loader`, which is changed only while a batch is being fetched."
     steps, batches = BatchTransforms(), iter(loader)
 
-    def divert(stack: ExitStack) -> None:
-        steps.transforms, steps.device = loader.after_batch, loader.device
-        stack.enter_context(_replaced(loader, after_batch=_Diversion(partial(finish, steps)), _device=None))
+    def diverted(index: int) -> AbstractContextManager:
+        vars(steps).update(transforms=loader.after_batch, device=loader.device)
+        return attributes_replaced(loader, after_batch=_Diversion(partial(finish, steps, index)), _device=None)
 
-    def start(stack: ExitStack) -> None:  # `before_iter` must find the real transforms, to tell them which set this is
-        stack.close()
+    def start() -> None:  # `before_iter` must find the real transforms, to tell them which set this is
+        first.close()
         loader.before_iter()
-        divert(stack)
+        first.enter_context(diverted(0))
 
-    while True:
-        with ExitStack() as stack:
-            if steps.batches_done:
-                divert(stack)
-            else:
-                stack.enter_context(_replaced(loader, before_iter=partial(start, stack)))
+    (first := ExitStack()).enter_context(attributes_replaced(loader, before_iter=start))
+    for index in count():
+        with diverted(index) if index else first:
             batch = list(islice(batches, 1))
         if not batch:
             return
-        steps.batches_done += 1
         yield batch.pop()  # Without holding it while the next is loaded
 
 
@@ -105,7 +91,7 @@ class _OneIteration:
 
 
 @contextmanager
-def loader_diverted(learn: Learner, finish: Callable[[BatchTransforms, Any], Any]) -> Iterator[None]:
+def loader_diverted(learn: Learner, finish: _Finish) -> Iterator[None]:
     "Make the loop over `learn.dl` in this block take `diverted_batches`, if it is one of fastai's loaders."
     loader = learn.dl
     if not isinstance(loader, DataLoader):

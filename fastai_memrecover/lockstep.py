@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .draws import RandomState
 from .hooks import hooks_intercepted, muted
 from .recompute import Block
 from .split import Layout, run_in_pieces
-from .state import ModuleState, RandomState
+from .state import ModuleState
 
 # %% ../nbs/28_lockstep.ipynb #db7fd123
 class _Statistics(NamedTuple):

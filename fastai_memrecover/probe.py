@@ -20,16 +20,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from .batchnorm import uses_batch_statistics
+from .draws import RandomState
 from .errors import Failure, classify
 from .hooks import HookKey, forwards_replaced, hooks_intercepted, muted
-from .logs import Logs
+from .logs import Logs, users_functions
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
 from .rehearsal import Rehearsal, batch_size, two_items
 from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
 from .split import Layout, run_in_pieces
-from .state import ModuleState, Moment, RandomState
+from .state import ModuleState, Moment
 
 # %% ../nbs/31_probe.ipynb #20a8ec65
 def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> bool:
@@ -136,7 +137,7 @@ class _Trial:
         ):
             return None
         with self._afresh():
-            logs = Logs(self._modules)
+            logs = Logs(users_functions(self._modules))
             # It may rely on a hook that looks idle, or leave results in a list of the user's.
             if not _same(output, self._call(Tensor.clone), nearly_equal) or logs.gained_tensors():
                 return None

@@ -69,7 +69,7 @@ class Retry:
             except Exception as caught:
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
                     if self._undo is not None:
-                        self._undo.gradients.refill_zeros()
+                        self._undo.gradients.dropped.refill()
                     raise
                 error = caught
             raisers = hooks_that_raised(error, self._model)
@@ -95,7 +95,7 @@ class Retry:
         undo = self._undo = self._undo or remember()
         if self.planner is None:
             return
-        free = room(self.device) - undo.gradients.still_to_come()
+        free = room(self.device) - undo.still_to_come()
         plan = self.planner.choose(self._model, self.inputs, free, self.exact)
         if self.planner.take_rehearsed():
             undo.restore()

@@ -6,6 +6,7 @@
 __all__ = ['Effect', 'Call', 'Survey', 'input_size', 'survey_model', 'extrapolated']
 
 # %% ../nbs/26_survey.ipynb #1d365f7b
+import math
 import operator
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,14 +20,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import flop_registry
 
 from .batchnorm import uses_batch_statistics
+from .draws import RandomState
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from .nested import tensors_in, versions
 from .recompute import SMALL
 from .rehearsal import Rehearsal, storages_in
-from .state import RandomState
 
 # %% ../nbs/26_survey.ipynb #66a19f6b
 class Effect(IntEnum):
@@ -94,9 +94,13 @@ def input_size(inputs: Any) -> int:
 _OPERATIONS_PER_BYTE = 100  # About what a GPU computes in the time that it takes to move a byte
 
 
-def _operations(func: Any, args: tuple, kwargs: dict, result: Any) -> int:
-    count = flop_registry.get(func.overloadpacket)
-    return count(*args, **kwargs, out_val=result) if count else 0
+def _operations(name: str, args: tuple, result: Any) -> int:
+    "The arithmetic in the kinds of operation where it matters. torch's own counter takes 0.2 s to import."
+    if name == "convolution":
+        return 2 * result.numel() * math.prod(args[1].shape[1:])
+    if name in ("mm", "bmm", "addmm", "baddbmm"):
+        return 2 * result.numel() * args[-1].size(-2)
+    return 4 * args[0].numel() * args[1].size(-2) if name.startswith("_scaled_dot_product") else 0
 
 
 class _Surveyor(Rehearsal):
@@ -134,7 +138,7 @@ class _Surveyor(Rehearsal):
             in_place = not made or (name == "add" and taken & self._storages)  # A bias, unless it is watched
             call.working = max(call.working, 0 if in_place else read + written + extra)
             if made or func._schema.is_mutable:
-                self._work += read + written + _operations(func, args, kwargs or {}, result) // _OPERATIONS_PER_BYTE
+                self._work += read + written + _operations(name, args, result) // _OPERATIONS_PER_BYTE
         return result
 
     def count_saved(self, tensor: Tensor) -> None:

@@ -108,7 +108,9 @@ class WrappingCallback(Callback):
 
     def twins(self) -> list[Any]:
         "This callback, and the others of its kind on the Learner."
-        return [twin for twin in dict.fromkeys([self, *attached(self.learn)]) if twin.name == self.name]
+        return [
+            twin for twin in dict.fromkeys([self, *attached(self.learn)]) if type(twin).__name__ == type(self).__name__
+        ]
 
     def option(self, name: str, default: Any) -> Any:
         "The value last given for `name` to any callback of this kind on the Learner."

@@ -1,0 +1,180 @@
+"""Items per second under a memory limit, beside what fastai users do today. All run one after another, in one process."""
+
+import argparse
+import gc
+import time
+from contextlib import contextmanager, suppress
+from functools import partial
+from statistics import geometric_mean
+from typing import NamedTuple
+
+import torch
+from accelerate.utils import find_executable_batch_size
+from fastai.vision.all import Callback, GradientAccumulation
+
+from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
+from fastai_memrecover.autocast import AutocastState
+from fastai_memrecover.device import MIB
+
+from cases import TUNED, WIDE
+from workloads import FUSED_ADAMW
+
+WARM_UP = 3  # Steps
+
+
+class Result(NamedTuple):
+    rate: float  # Items per second, once steady
+    lost: float  # Seconds spent before that, beyond what the same batches take when steady
+    how: str
+
+
+def now():
+    torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+class Laps(Callback):
+    "The times at which the first batch begins, the warm-up ends and the last batch ends."
+
+    def __init__(self, warm_up, batches):
+        self.marks, self.times = {0, warm_up, batches}, []
+
+    def before_batch(self):
+        if self.iter in self.marks and not self.times:
+            self.times.append(now())
+
+    def after_batch(self):
+        if self.iter + 1 in self.marks:
+            self.times.append(now())
+
+
+@contextmanager
+def tidily(model):
+    "Without this, a peer that runs out of memory would leave autocast entered for the next."
+    autocast = AutocastState(torch.device("cuda"))
+    try:
+        yield
+    finally:
+        autocast.restore()
+        model.zero_grad()
+
+
+def run(case, model, bs, prepare, split=1, since=None, **options):
+    "Time `case.steps` steps of `split` batches each, on the Learner that `prepare` returns."
+    warm_up, batches = WARM_UP * split, (WARM_UP + case.steps) * split
+    learn, laps = prepare(case.learner(model, bs, batches, **options)), Laps(warm_up, batches)
+    with tidily(model):
+        if case.trains:
+            learn.fit(1, 1e-5, cbs=laps)
+            assert learn.recorder.losses[-1].isfinite()
+        else:
+            learn.get_preds(dl=learn.dls.train, cbs=laps)
+    start, warm, end = laps.times
+    seconds = (end - warm) / case.steps
+    return Result(bs * split / seconds, warm - (since or start) - WARM_UP * seconds, f"batch {bs}")
+
+
+def collect():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def fp16(learn):
+    return learn.to_fp16(init_scale=256)
+
+
+def accumulating(case, model, prepare, **options):
+    "The faster of the two largest power-of-two splits that fit."
+    results = []
+    for split in 2, 4, 8, 16, 32:
+        if len(results) == 2 or case.bs // split < 2:
+            break
+        with suppress(torch.OutOfMemoryError):
+            accumulate = GradientAccumulation(case.bs)
+            results.append(run(case, model, case.bs // split, prepare, split, cbs=accumulate, **options))
+        collect()
+    return max(results)
+
+
+def expert(case, model):
+    try:
+        return accumulating(case, model, lambda learn: learn.to_channelslast(amp_mode="bf16"), opt_func=FUSED_ADAMW)
+    finally:
+        model.to(memory_format=torch.contiguous_format)
+
+
+def accelerate(case, model):
+    "It trains with a smaller batch. Its clock starts with its first attempt."
+    starts = []
+
+    def attempt(bs):
+        starts.append(now())
+        return run(case, model, bs, fp16, since=starts[0])
+
+    return find_executable_batch_size(attempt, case.bs)()
+
+
+def backing_off(case, model, prepare):
+    result = run(case, model, case.bs, prepare, cbs=(backoff := OOMBackoff()))
+    return result._replace(
+        how="; ".join(f"{change.plan} ({change.failed_attempts} failed)" for change in backoff.history)
+    )
+
+
+def again(set_up, case, model):
+    "The second of two runs, when cuDNN and Triton have seen the shapes."
+    first = set_up(case, model)
+    collect()
+    second = set_up(case, model)
+    return second._replace(how=f"{second.how}; {first.lost:.1f} s lost the first time")
+
+
+SET_UPS = {
+    "ours": partial(backing_off, prepare=lambda learn: learn.add_cb(HalfPrecision())),
+    "ours, to_fp16": partial(backing_off, prepare=fp16),
+    "by hand": partial(accumulating, prepare=fp16),
+    "expert": expert,
+    "accelerate": accelerate,
+}
+RECOVERING = "ours", "ours, to_fp16", "accelerate"
+
+
+def default_limit(case, model):
+    "Going by two batch sizes under `to_fp16`, without cuDNN's trials."
+    peaks, model = [], model.cuda()
+    for bs in case.bs // 8, case.bs // 4:
+        torch.cuda.reset_peak_memory_stats()
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
+            run(case._replace(steps=1), model, bs, fp16)
+        peaks.append(torch.cuda.max_memory_allocated() / MIB)
+        collect()
+    model.cpu()
+    return round(peaks[1] + (0.45 - 1 / 4) * 8 * (peaks[1] - peaks[0]))
+
+
+def compare(name, case, labels):
+    model, results = case.model(), {}
+    limit = case.limit_mib or default_limit(case, model)
+    torch._C._cuda_clearCublasWorkspaces()
+    collect()
+    with limit_memory(limit):
+        model.cuda()
+        for label in labels:
+            set_up = partial(again, SET_UPS[label]) if label in RECOVERING and name in TUNED else SET_UPS[label]
+            rate, lost, how = results[label] = set_up(case, model)
+            print(f"{name} | {limit:,} MiB | {label} | {rate:,.0f}/s | {lost:.2f} s lost | {how}", flush=True)
+            collect()
+    return results
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wide", action="store_true", help="the cases that nothing was tuned to")
+    parser.add_argument("--cases", nargs="+", default=[""], help="only those whose name has one of these words")
+    parser.add_argument("--set-ups", nargs="+", choices=SET_UPS)
+    arguments = parser.parse_args()
+    labels = arguments.set_ups or (["ours", "ours, to_fp16", "by hand"] if arguments.wide else list(SET_UPS))
+    cases = (WIDE if arguments.wide else TUNED).items()
+    rows = [compare(name, case, labels) for name, case in cases if any(word in name for word in arguments.cases)]
+    for label in labels if "by hand" in labels else ():
+        print(f"{label}: {geometric_mean(row[label].rate / row['by hand'].rate for row in rows):.2f}x by hand")

@@ -1,14 +1,28 @@
-"""What cleaning up, reporting and monitoring cost. Runs on the GPU if there is one."""
+"""What the callbacks cost when memory is plentiful, and what importing, cleaning up and reporting cost. Runs on the GPU if there is one."""
 
+import subprocess
+import sys
 import time
+import warnings
 from statistics import median
 
+import numpy as np
+import pandas as pd
 import torch
+from fastai.tabular.all import (
+    Categorify,
+    CategoryBlock,
+    Normalize,
+    ProgressCallback,
+    TabularDataLoaders,
+    noop,
+    tabular_learner,
+)
 from fastai.vision.all import Callback, default_device
 
-from fastai_memrecover import CleanUpUnhandledException, MemoryMonitor, free_memory, memory_report
+from fastai_memrecover import CleanUpUnhandledException, MemoryMonitor, OOMBackoff, free_memory, memory_report
 
-from workloads import RESNET34, Stopwatch
+from workloads import RESNET34, RESNET50, Stopwatch
 
 DEVICE = default_device()
 SMALL = RESNET34 if DEVICE.type == "cuda" else RESNET34._replace(size=32)
@@ -49,7 +63,64 @@ def monitor_share():
     return seconds(batches) / 1000 / (SMALL.bs / watch.rate)
 
 
+def small_tabular():
+    "Six categorical and three continuous columns, batch 64, fastai's default model."
+    random, rows = np.random.default_rng(0), 64 * 45
+    table = pd.DataFrame(
+        np.hstack([random.integers(10, size=(rows, 7)), random.normal(size=(rows, 3))]), columns=[*"abcdefyuvw"]
+    )
+    options = {"y_block": CategoryBlock, "valid_idx": [0], "device": DEVICE}
+    dls = TabularDataLoaders.from_df(table, ".", [Categorify, Normalize], [*"abcdef"], [*"uvw"], "y", **options)
+    learn = tabular_learner(dls).remove_cb(ProgressCallback)
+    learn.logger = noop
+    return learn
+
+
+class Waits(Callback):
+    "Counts the waits for the GPU in the last training batch, and notes its peak memory."
+
+    def before_batch(self):
+        if self.training and self.iter == self.n_iter - 1:
+            self.caught = warnings.catch_warnings(record=True, action="always")
+            self.seen = self.caught.__enter__()
+            torch.cuda.reset_peak_memory_stats()
+            torch.cuda.set_sync_debug_mode("warn")
+
+    def after_train(self):
+        torch.cuda.set_sync_debug_mode("default")
+        self.caught.__exit__(None, None, None)
+        self.result = (
+            sum("called a synchronizing" in str(each.message) for each in self.seen),
+            torch.cuda.max_memory_allocated(),
+        )
+
+
+def cost_of_guarding(learn, rounds):
+    "Fits with and without the callbacks take turns, and each pair gives one ratio."
+
+    def fit(guarded, probe):
+        learn.fit(1, 1e-5, cbs=[probe, *([CleanUpUnhandledException(), OOMBackoff()] if guarded else [])])
+        return probe
+
+    ratio = median(fit(False, Stopwatch(3)).rate / fit(True, Stopwatch(3)).rate for _ in range(rounds))
+    if DEVICE.type != "cuda":
+        return f"{ratio - 1:+.1%} time"
+    (waits, peak), (our_waits, our_peak) = (fit(guarded, Waits()).result for guarded in (False, True))
+    return (
+        f"{ratio - 1:+.1%} time, {our_peak / peak - 1:+.2%} peak memory, {our_waits} waits for the GPU against {waits}"
+    )
+
+
+def import_seconds():
+    code = "import time, fastai.vision.all; t = time.perf_counter(); import fastai_memrecover; print(time.perf_counter() - t)"
+    return float(subprocess.check_output([sys.executable, "-c", code]))
+
+
 if __name__ == "__main__":
+    print(f"Small tabular model: {cost_of_guarding(small_tabular(), rounds=15)}")
+    if DEVICE.type == "cuda":
+        print(f"ResNet-50: {cost_of_guarding(RESNET50.learner(11, 0, DEVICE).to_fp16(init_scale=256), rounds=3)}")
+    print(f"Import, after fastai's: {import_seconds():.3f} s")
     print(f"Clean-up after an interrupt: {median(clean_up_seconds() for _ in range(3)):.2f} s")
     print(f"free_memory: {median(seconds(free_memory) for _ in range(3)):.2f} s")
     print(f"MemoryMonitor: {monitor_share():.2%} of a ResNet-34 step")

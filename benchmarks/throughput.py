@@ -84,10 +84,10 @@ def fp16(learn):
 
 
 def accumulating(case, model, prepare, **options):
-    "The faster of the two largest power-of-two splits that fit."
+    "The fastest of the largest power-of-two splits that fit."
     results = []
     for split in 2, 4, 8, 16, 32:
-        if len(results) == 2 or case.bs // split < 2:
+        if len(results) == (2 if case.limit_mib else 1) or case.bs // split < 2:
             break
         with suppress(torch.OutOfMemoryError):
             accumulate = GradientAccumulation(case.bs)
@@ -175,6 +175,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     labels = arguments.set_ups or (["ours", "ours, to_fp16", "by hand"] if arguments.wide else list(SET_UPS))
     cases = (WIDE if arguments.wide else TUNED).items()
+    if arguments.wide:
+        gc.freeze()  # Shortens the collections between runs. The time lost to recovering is not compared here.
     rows = [compare(name, case, labels) for name, case in cases if any(word in name for word in arguments.cases)]
     for label in labels if "by hand" in labels else ():
         print(f"{label}: {geometric_mean(row[label].rate / row['by hand'].rate for row in rows):.2f}x by hand")

@@ -6,11 +6,12 @@
 __all__ = ['uses_batch_statistics', 'RunningStatistics']
 
 # %% ../nbs/22_batchnorm.ipynb #7bdcd1a2
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
@@ -21,40 +22,61 @@ def uses_batch_statistics(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) and (module.training or module.running_mean is None)
 
 # %% ../nbs/22_batchnorm.ipynb #c405282d
+def _joined(norms: Iterable[Any], name: str) -> Tensor:
+    return torch.cat([norm._buffers[name] for norm in norms])
+
+
 class RunningStatistics:
-    "Pools what each piece does to the running statistics of the BatchNorms among `modules`."
+    "Pools what each piece does to the running statistics of the BatchNorms among `modules`, all in a few kernels."
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         norms: list[Any] = [module for module in modules if uses_batch_statistics(module)]
-        self._before = {norm: norm.running_var.clone() for norm in norms if norm.running_var is not None}
-        self._pieces: defaultdict[Any, list[tuple[int, Tensor]]] = defaultdict(list)
+        self._norms = [norm for norm in norms if norm.running_var is not None and norm.momentum != 0]
+        self._before = _joined(self._norms, "running_var") if self._norms else torch.empty(0)
+        self._values: dict[nn.Module, int] = {}  # In each channel of the piece at hand
+        self._pieces: list[tuple[list[int], Tensor, Tensor]] = []
+
+    def _count(self, norm: nn.Module, inputs: Any, output: Tensor) -> None:
+        self._values[norm] = output.numel() // output.shape[1]
 
     @contextmanager
-    def watching_piece(self) -> Iterator[None]:
-        "Note the statistics that the piece run in this block leaves."
-        counts: dict[Any, int] = {}
-
-        def count(norm: nn.Module, inputs: Any, output: Tensor) -> None:
-            counts[norm] = output.numel() // output.shape[1]
-
-        with ExitStack() as stack:
-            for norm in self._before:
-                stack.enter_context(norm.register_forward_hook(count))
+    def watching(self) -> Iterator[None]:
+        "Run the pieces inside this block, and call `note_piece` after each."
+        handles = [norm.register_forward_hook(self._count) for norm in self._norms]
+        try:
             yield
-        for norm, values in counts.items():
-            self._pieces[norm].append((values, torch.stack([norm.running_mean, norm.running_var])))
+        finally:
+            for handle in handles:
+                handle.remove()
+
+    def note_piece(self) -> None:
+        "Note the statistics that a piece has left."
+        if norms := self._norms:
+            counts = [self._values.pop(norm, 0) for norm in norms]
+            self._pieces.append((counts, _joined(norms, "running_mean"), _joined(norms, "running_var")))
 
     def update(self) -> None:
         "Set the statistics to what one update with all the pieces together gives."
-        for norm, pieces in self._pieces.items():
-            momentum = 1 / max(1, int(norm.num_batches_tracked)) if norm.momentum is None else norm.momentum
-            if momentum == 0:
-                continue
-            total = sum(count for count, _ in pieces)
-            mean = sum(moved[0] * (count / total) for count, moved in pieces)
-            kept = (1 - momentum) * self._before[norm]
-            squares = sum(
-                (count - 1) * (moved[1] - kept) + (count / momentum) * (moved[0] - mean) ** 2 for count, moved in pieces
-            )
-            norm.running_mean.data.copy_(mean)
-            norm.running_var.data.copy_(kept + squares / (total - 1))
+        if not (norms := self._norms):
+            return
+        counts, means, variances = zip(*self._pieces, strict=True)
+        momenta = [
+            1 / max(1, int(norm.num_batches_tracked)) if norm.momentum is None else norm.momentum for norm in norms
+        ]
+        sizes, precise = (
+            [len(norm.running_var) for norm in norms],
+            torch.promote_types(self._before.dtype, torch.float32),
+        )
+        table = (
+            torch.from_numpy(np.repeat([momenta, *counts], sizes, 1))
+            .to(precise)
+            .to(self._before.device, non_blocking=True)
+        )
+        momentum, count, mean, variance = table[0], table[1:], torch.stack(means), torch.stack(variances)
+        total, kept = count.sum(0), (1 - momentum) * self._before
+        pooled_mean = (count * mean).sum(0) / total
+        squares = ((count - 1).relu() * (variance - kept) + (count / momentum) * (mean - pooled_mean) ** 2).sum(0)
+        reached = list(map(any, zip(*counts, strict=True)))
+        for name, values in ("running_mean", pooled_mean), ("running_var", kept + squares / (total - 1)):
+            if targets := [norm._buffers[name].data for norm in compress(norms, reached)]:
+                torch._foreach_copy_(targets, list(compress(values.split_with_sizes(sizes), reached)))

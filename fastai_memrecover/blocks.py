@@ -15,7 +15,7 @@ from .regions import Region, Span
 from .survey import Call
 
 # %% ../nbs/32_blocks.ipynb #be562a31
-_OVERHEAD = 2**26  # The work that could be done while Python sets up a second pass
+_OVERHEAD = 2**28  # The work that could be done while Python sets up a second pass
 
 
 class Stretch(NamedTuple):
@@ -40,8 +40,9 @@ class Stretch(NamedTuple):
 
     @property
     def freed(self) -> int:
-        "The bytes that recomputing it frees. Its output is needed anyway."
-        return self.saved - self.calls[-1].outputs
+        "The bytes that recomputing it frees, if they are worth it. Its output is needed anyway."
+        freed = self.saved - self.calls[-1].outputs
+        return freed if freed > self.saved / 16 else 0
 
     @property
     def cost(self) -> int:
@@ -59,6 +60,7 @@ def blocks_in(
     admits: Callable[[Call], bool],  # Whether a call may be part of a block
     refused: Container[Span],  # Spans that have been tried and must not come up again
     limit: float = math.inf,  # The bytes that a block should save at most
+    leaf_limit: float = 0,  # A higher limit for a run of single layers, which free nothing one by one
 ) -> list[Stretch]:
     "The largest blocks inside `whole`, in the order in which they run."
     parts, found, start = whole.parts, list[Stretch](), 0
@@ -67,9 +69,16 @@ def blocks_in(
         allowed = admits(calls[-1]) and calls[-1].contained and Stretch.of(calls[-1]).span not in refused
         return allowed and not calls[0].writes_input
 
+    def is_small(calls: Sequence[Call], saved: int) -> bool:
+        return saved <= limit or (saved <= leaf_limit and not any(call.children for call in calls))
+
     while start < len(parts):
         stop, saved = start, 0
-        while stop < len(parts) and fits([parts[start], parts[stop]]) and saved + parts[stop].saved <= limit:
+        while (
+            stop < len(parts)
+            and fits([parts[start], parts[stop]])
+            and is_small(parts[start : stop + 1], saved + parts[stop].saved)
+        ):
             stop, saved = stop + 1, saved + parts[stop].saved
             if whole.span.stop is None:
                 break
@@ -80,9 +89,9 @@ def blocks_in(
             found += [Stretch.of(call) for call in run.calls if fits([call])]
         else:
             call, stop = parts[start], start + 1
-            inner = blocks_in(Stretch.of(call), admits, refused, limit)
+            inner = blocks_in(Stretch.of(call), admits, refused, limit, leaf_limit)
             # Too large, but what it saves is not in parts that can be recomputed one by one.
-            indivisible = fits([call]) and 2 * sum(b.saved for b in inner if b.freed > 0) <= call.saved
+            indivisible = fits([call]) and 2 * sum(b.saved for b in inner if b.freed) <= call.saved
             found += [Stretch.of(call)] if indivisible else inner
         start = stop
     return _first_of_each(found)

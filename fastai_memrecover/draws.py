@@ -44,7 +44,8 @@ class RandomState:
     def restore(self) -> None:
         "Wind every generator back."
         random.setstate(self._python)
-        np.random.set_state(self._numpy)
+        if _numpy_state() is not self._numpy:
+            np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)

@@ -24,7 +24,8 @@ def _kernels(device: torch.device) -> Callable | None:
 
         x = torch.zeros(2, 16, 2, 2, dtype=torch.bfloat16, device=device).to(memory_format=torch.channels_last)
         with torch.cuda.device(device):
-            batch_norm(x, *torch.ones(4, 16, device=device), 0.1, 1e-5)
+            ones = torch.ones(4, 16, device=device)
+            batch_norm(x, ones[0], ones[1], ones[2], ones[3], 0.1, 1e-5)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Triton is missing, or cannot build for this machine

@@ -102,7 +102,7 @@ class Gradients:
         return sum(weight.nbytes for weight in self._absent if weight.requires_grad and not is_lazy(weight))
 
     def drop_zeros(self) -> None:
-        "Make room for a pass in pieces, whose gradients autograd first sums in buffers of its own."
+        "Make room. The backward pass needs it last, and in pieces it first sums gradients in buffers of its own."
         self.dropped.drop(w for w in self._zero if w.requires_grad and w.grad is not None and not w.grad.is_sparse)
 
     def restore(self) -> None:

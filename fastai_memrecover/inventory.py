@@ -7,15 +7,16 @@ __all__ = ['Inventory']
 
 # %% ../nbs/62_inventory.ipynb #20c5a732
 from bisect import bisect
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 from operator import attrgetter, is_
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from .logs import users_functions
-from .state import Holdings
+from .state import Holdings, Lineup
 
 # %% ../nbs/62_inventory.ipynb #415fa4a4
 _MOST_WATCHED = 2**28  # Bytes of weights and buffers to copy to the host, once
@@ -29,7 +30,7 @@ class Inventory:
         roots: Sequence[nn.Module],  # The model first
         optimized: Sequence[Tensor] | None,  # The optimizer's weights, or None if there will be no gradients
     ) -> None:
-        self.modules = modules = [module for root in roots for module in root.modules()]
+        modules = [module for root in roots for module in root.modules()]
         self.weights = [] if optimized is None else list(dict.fromkeys([*roots[0].parameters(), *optimized]))
         self.holdings, self.functions = Holdings(modules), users_functions(modules)
         buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
@@ -39,16 +40,12 @@ class Inventory:
             (w for w in self.weights if not is_lazy(w) and w.element_size() >= 4), key=attrgetter("requires_grad")
         )
         self.large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
-        containers = [container for container, _ in self.holdings.contents.values()]
-        containers += [each for m in modules for each in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
-        self._empty = [each for each in containers if not each]
-        self._filled = [each.values() if isinstance(each, dict) else each for each in containers if each]
-        self._objects = self._objects_now(roots, optimized)
-
-    def _objects_now(self, roots: Sequence[nn.Module], optimized: Sequence[Tensor] | None) -> list:
-        return [*roots, *(optimized or ()), *chain.from_iterable(self._filled)]
+        self._links = Lineup([each for m in modules for each in (m._modules, m._forward_hooks, m._forward_pre_hooks)])
+        self._given = [*roots, *(optimized or ())]
+        self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does
 
     def is_current(self, roots: Sequence[nn.Module], optimized: Sequence[Tensor] | None) -> bool:
         "Whether a new inventory would be the same."
-        objects = self._objects_now(roots, optimized)
-        return len(objects) == len(self._objects) and all(map(is_, objects, self._objects)) and not any(self._empty)
+        given = [*roots, *(optimized or ())]
+        same = len(given) == len(self._given) and all(map(is_, given, self._given))
+        return same and self._links.is_unchanged() and self.holdings.is_current()

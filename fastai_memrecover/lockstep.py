@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .draws import RandomState
-from .hooks import hooks_intercepted, muted
+from .hooks import muted
 from .recompute import Block
 from .split import Layout, run_in_pieces
 from .state import ModuleState
@@ -118,7 +118,7 @@ def run_in_lockstep(
         draws.append(RandomState(block.device))
         return block.run(*args, **kwargs)
 
-    with hooks_intercepted(block.modules, block.observers, muted):
+    with block.observed_by(muted):
         with torch.no_grad():
             run_in_pieces(block, [note_draws] * pieces, layout, *args, **kwargs)
         while (moments := one_pass(_moments, layout._replace(outputs=(0,)))).numel():

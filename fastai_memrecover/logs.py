@@ -41,9 +41,8 @@ def _lists_used_by(function: Any) -> list[tuple[Any, list]]:
 def users_functions(modules: list[nn.Module]) -> list[Callable]:
     "The hooks on `modules`, and those of their `forward` methods that are no library's."
     hooks = [registry[at] for _, registry, at in all_hooks(("", module) for module in modules)]
-    return hooks + [
-        kind.forward for kind in {type(module) for module in modules} if not kind.__module__.startswith(_LIBRARIES)
-    ]
+    kinds: set[Any] = set(map(type, modules))
+    return hooks + [kind.forward for kind in kinds if not kind.__module__.startswith(_LIBRARIES)]
 
 
 class Logs:

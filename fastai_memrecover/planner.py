@@ -7,10 +7,9 @@ __all__ = ['kind_of_work', 'Planner']
 
 # %% ../nbs/36_planner.ipynb #8b68acad
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -18,28 +17,31 @@ from torch import nn
 from .autocast import AutocastState
 from .budget import Budget
 from .errors import Failure, classify, may_be_out_of_memory
-from .hooks import HookKey, forwards_replaced, hook_keys
-from .lockstep import run_in_lockstep
+from .follower import Follower
+from .hooks import HookKey, hook_keys
 from .losses import LossPlan, predictions_held
 from .plans import Ladder, Plan
 from .probe import probe
-from .recompute import Block, Recomputation
-from .regions import Region, Router, Span
-from .rehearsal import batch_size, can_take_items, two_items, uncompiled
-from .split import Layout, run_in_pieces
+from .regions import Region, Span
+from .rehearsal import batch_size, can_take_items, two_items
+from .split import Layout
 from .survey import Call, Survey, extrapolated, input_size, survey_model
 from .tracebacks import release
 
 # %% ../nbs/36_planner.ipynb #a9f09695
-def kind_of_work(model: nn.Module, device: torch.device) -> Hashable:
+def kind_of_work(
+    model: nn.Module,
+    device: torch.device,
+    memo: dict,  # Kept for as long as the model holds the same objects
+) -> Hashable:
     "A key that changes whenever a survey of `model` would."
-    modules = dict(model.named_modules())
-    return (
-        tuple((name, type(module).__name__, module.training) for name, module in modules.items()),
-        tuple((weight.requires_grad, weight.dtype) for weight in model.parameters()),
-        hook_keys(modules),
-        (device, torch.is_grad_enabled(), AutocastState(device).settings),
-    )
+    if kind_of_work not in memo:
+        modules = dict(model.named_modules())
+        layers = tuple((name, type(module).__name__, module.training) for name, module in modules.items())
+        memo[kind_of_work] = (layers, hook_keys(modules)), list(model.parameters())
+    structure, weights = memo[kind_of_work]
+    modes = device, torch.is_grad_enabled(), AutocastState(device).settings
+    return structure, tuple((weight.requires_grad, weight.dtype) for weight in weights), modes
 
 # %% ../nbs/36_planner.ipynb #baa52432
 class Planner:
@@ -129,38 +131,13 @@ class Planner:
             return None
 
     @contextmanager
-    def following(self, plan: Plan, model: nn.Module) -> Iterator[None]:
+    def following(self, plan: Plan, model: nn.Module, memo: dict) -> Iterator[None]:
         "Make the next call of `model` in this block follow `plan`. Its backward pass belongs in the block too."
         if not plan.regions:
             yield
             return
-        started = WeakSet[Recomputation]()
-
-        def recompute(block: Block, /, *args: Any, **kwargs: Any) -> Any:
-            if not torch.is_grad_enabled():
-                return block.run(*args, **kwargs)
-            started.add(recomputation := Recomputation(block, verify=plan.regions not in self._verified))
-            return recomputation(*args, **kwargs)
-
-        def treat(region: Region, block: Block) -> Callable:
-            if region.pieces == 1:
-                return partial(recompute, block)
-            if region.lockstep:
-                return partial(run_in_lockstep, block, recompute, self._layouts[region.span], region.pieces)
-            runs = [partial(recompute, block)] * region.pieces
-            return partial(
-                run_in_pieces, block, [*runs[1:], block.run] if region.keeps_last else runs, self._layouts[region.span]
-            )
-
-        def once(*args: Any, **kwargs: Any) -> Any:
-            waiting.close()  # From here on a callback finds the model as the user made it
-            return forward(*args, **kwargs)
-
-        forward = Router(model, self._device, self._observers(), treat).forward(plan.regions)
-        try:
-            with uncompiled(), ExitStack() as waiting:
-                waiting.enter_context(forwards_replaced({model: once}))
-                yield
-        finally:
-            for recomputation in list(started):
-                recomputation.close()
+        observers, verify = frozenset(self._observers()), plan.regions not in self._verified
+        if (key := (self, plan.regions, observers, verify)) not in memo:
+            memo[key] = Follower(model, plan.regions, self._device, observers, self._layouts, verify)
+        with memo[key].next_call():
+            yield

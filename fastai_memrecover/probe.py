@@ -22,7 +22,7 @@ from torch import Tensor, nn
 from .batchnorm import uses_batch_statistics
 from .draws import RandomState
 from .errors import Failure, classify
-from .hooks import HookKey, forwards_replaced, hooks_intercepted, muted
+from .hooks import HookKey, forwards_replaced, muted
 from .logs import Logs, users_functions
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
@@ -30,7 +30,7 @@ from .regions import Region, Router, Span
 from .rehearsal import Rehearsal, batch_size, two_items
 from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
 from .split import Layout, run_in_pieces
-from .state import ModuleState, Moment
+from .state import ModuleState
 
 # %% ../nbs/31_probe.ipynb #20a8ec65
 def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> bool:
@@ -76,11 +76,11 @@ class _Trial:
     def __init__(self, block: Block, arguments: tuple[tuple, dict]) -> None:
         self._block, self._arguments, self._inputs = block, arguments, axes_of_size(arguments, 2)
         self._modules = list(block.modules.values())
-        self._moment = Moment(self._modules, block.device)
+        self._moment = block.moment()
 
     @contextmanager
     def _afresh(self) -> Iterator[None]:
-        with self._moment.revisited(), hooks_intercepted(self._block.modules, self._block.observers, muted):
+        with self._moment.revisited(self._block.moment()), self._block.observed_by(muted):
             yield
 
     def _call(self, change: Callable[[Tensor], Tensor], run: Callable | None = None) -> Any:

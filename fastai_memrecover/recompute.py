@@ -10,9 +10,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from .autocast import AutocastState
 from .errors import may_be_out_of_memory
 from .hooks import HookKey, hooks_intercepted, muted
 from .nested import tensors_in, with_tensors
-from .state import Moment
+from .state import Holdings, Moment
 
 # %% ../nbs/21_recompute.ipynb #01e85893
 @dataclass(frozen=True)
@@ -35,6 +36,19 @@ class Block:
     modules: Mapping[str, nn.Module]  # Those whose state it uses, by name
     observers: Collection[HookKey]  # The hooks that it calls and that only observe
     device: torch.device
+    # A block looks one way in the forward pass, and may look another in the backward pass.
+    _searches: deque[Holdings] = field(default_factory=partial(deque, maxlen=2))
+
+    def moment(self) -> Moment:
+        "Its state now."
+        if (holdings := next(filter(lambda each: each.is_current(), self._searches), None)) is None:
+            holdings = Holdings(self.modules.values())
+            self._searches.extend([] if holdings.holds_activations() else [holdings])
+        return Moment(holdings, self.device)
+
+    def observed_by(self, handler: Callable) -> AbstractContextManager:
+        "Call `handler` in place of its observers inside a block."
+        return hooks_intercepted(self.modules, self.observers, handler) if self.observers else nullcontext()
 
 
 class NotRepeatable(Exception):
@@ -81,7 +95,7 @@ def _kept_by(keeper: _Keeper, repeating: bool) -> Iterator[None]:
     outer = getattr(_current, "scope", (None, False))
     try:
         _current.scope = keeper, repeating
-        with saved_tensors_hooks(keeper, lambda produce: produce()):
+        with saved_tensors_hooks(keeper, methodcaller("__call__")):
             yield
     finally:
         _current.scope = outer
@@ -100,18 +114,15 @@ class _Done(BaseException):
 class _Slot:
     "What autograd holds in place of a saved tensor, for as long as it has a use for it."
 
-    def __init__(self, fill: Callable[[], None]) -> None:
-        self._fill = fill
+    __slots__ = "__weakref__", "owner", "produce"
+
+    def __init__(self, owner: "Recomputation") -> None:
+        self.owner = owner
         self.produce: Callable[[], Tensor] | None = None
 
     def __call__(self) -> Tensor:
-        with suppress(NotRepeatable):  # What the first pass kept has been changed since
-            if self.produce is not None:
-                return self._take()
-        self._fill()
-        return self._take()
-
-    def _take(self) -> Tensor:
+        if self.produce is None:
+            self.owner.repeat()
         produce, self.produce = self.produce, None  # Or a backward pass that retains its graph would retain them all
         assert produce is not None
         return produce()
@@ -153,26 +164,26 @@ class Recomputation:
     def _first_pass(self, inputs: list[Tensor], args: tuple, kwargs: dict) -> tuple[Any, list]:
         "The output, and the last large tensor that was saved, if any."
         block, threshold = self._block, SMALL * sum(tensor.numel() for tensor in inputs)
-        small, large = deque[tuple](maxlen=8), list[tuple]()
+        small, large = deque[tuple](maxlen=8), deque[tuple](maxlen=1)
 
-        def defer(tensor: Tensor) -> _Slot:
-            self._slots.append((weakref.ref(slot := _Slot(self._repeat)), tensor.shape))
-            if tensor.numel() <= threshold:
-                small.append((slot, _hold(block.label, tensor)))
-            else:
-                large[:] = [(slot, tensor.detach(), tensor._version)]
+        def defer(tensor: Tensor) -> Callable[[], Tensor]:
+            if type(tensor) is nn.Parameter:
+                return tensor.detach
+            self._slots.append((weakref.ref(slot := _Slot(self)), shape := tensor.shape))
+            (small if shape.numel() <= threshold else large).append((slot, tensor, tensor._version))
             return slot
 
         self._arguments = with_tensors((args, kwargs), [torch.empty(0)] * len(inputs))
-        self._moment = Moment(list(block.modules.values()), block.device)
+        self._moment = block.moment()
         self._autocast = AutocastState(block.device)
         try:
-            with _kept_by(defer, repeating=False), hooks_intercepted(block.modules, block.observers, self._observe):
+            with _kept_by(defer, repeating=False), block.observed_by(self._observe):
                 output = block.run(*args, **kwargs)
-            for slot, produce in small:
-                slot.produce = produce
+            for slot, tensor, _ in small:
+                if tensor._version == 0:  # One that is changed in place, such as a buffer, may be changed again
+                    slot.produce = _hold(block.label, tensor)
             self._expected = _sample(output) if self._verify else None
-            return output, large.copy()
+            return output, list(large)
         finally:  # The graph holds `defer`
             small.clear()
             large.clear()
@@ -182,13 +193,16 @@ class Recomputation:
         with _kept_by(partial(_hold, self._block.label), repeating=False):
             hook(*args)
 
-    def _repeat(self) -> None:
+    def repeat(self) -> None:
+        "Run the second pass, and fill the empty slots."
         block, slots, made = self._block, self._slots, 0
         missing = {at for at, (reference, _) in enumerate(slots) if (slot := reference()) and slot.produce is None}
         needed = max(missing) + 1 if self._expected is None else len(slots)
 
         def keep(tensor: Tensor) -> None:
             nonlocal made
+            if type(tensor) is nn.Parameter:
+                return
             if made == len(slots) or slots[made][1] != tensor.shape:
                 raise NotRepeatable(block.label)
             if made in missing and (slot := slots[made][0]()):
@@ -198,7 +212,7 @@ class Recomputation:
                 raise _Done
 
         args, kwargs = with_tensors(self._arguments, [self._input(*saved) for saved in self._inputs])
-        with self._moment.revisited(), hooks_intercepted(block.modules, block.observers, muted), suppress(_Done):
+        with self._moment.revisited(block.moment()), block.observed_by(muted), suppress(_Done):
             self._run_again(keep, args, kwargs)
         if made != needed:
             raise NotRepeatable(block.label)

@@ -63,7 +63,7 @@ class Rehearsal(TorchDispatchMode):
         self.model, self.device = model, device
         self._weights = {weight: weight.data for weight in model.parameters() if not is_lazy(weight)}
         self._moment = Moment(list(model.modules()), device)
-        self._storages = storages_in([*self._weights.values(), *self._moment.uncopied])
+        self._storages = storages_in([*self._weights.values(), *self._moment.state.holdings.uncopied])
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

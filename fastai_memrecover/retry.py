@@ -45,7 +45,8 @@ class Retry:
     ) -> None:
         self._has_loss = has_loss
         self._model, self.inputs, self.device, self._planners, self.exact = model, inputs, device, planners, exact
-        self.planner = planners.get(kind_of_work(model, device)) if planners else None
+        self.planner: Planner | None = None
+        self._memo: dict = {}
         self.plan, self.failures, self.done = Plan(), 0, False
         self._undo: Undo | None = None
         self._first_error: BaseException | None = None
@@ -64,7 +65,7 @@ class Retry:
             try:
                 self._prepare(remember)
                 started = True
-                with self.planner.following(self.plan, self._model) if self.planner else nullcontext():
+                with self.planner.following(self.plan, self._model, self._memo) if self.planner else nullcontext():
                     return attempt()
             except Exception as caught:
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
@@ -93,6 +94,9 @@ class Retry:
 
     def _prepare(self, remember: Callable[[], Undo]) -> None:
         undo = self._undo = self._undo or remember()
+        self._memo = undo.memo
+        if self._planners and self.planner is None:
+            self.planner = self._planners.get(kind_of_work(self._model, self.device, self._memo))
         if self.planner is None:
             return
         free = room(self.device) - undo.still_to_come()
@@ -107,7 +111,7 @@ class Retry:
         self.plan = plan or self.plan
         if self.plan.loss and self.device.type == "cuda":  # Or small tensors would break up the last prediction's block
             torch.cuda.empty_cache()
-        if self.plan.pieces > 1:
+        if self.plan.backs_off:
             undo.gradients.drop_zeros()
 
     def _restore(self, error: BaseException) -> None:
@@ -127,7 +131,8 @@ class Retry:
         if self.failures == 1 and make_room():
             return
         if self.planner is None:
-            self.planner = self._planners[kind_of_work(self._model, self.device)] = Planner(self.device, self._has_loss)
+            kind = kind_of_work(self._model, self.device, self._memo)
+            self.planner = self._planners.setdefault(kind, Planner(self.device, self._has_loss))
         self.planner.failed(self.plan if started else None, raisers)
 
     def _give_up(self) -> NoReturn:

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FunctionType
 
 import torch
+from fastai.callback.hook import Hook
 from fastai.learner import Learner
 from fastai.losses import BaseLoss
 from fastai.optimizer import Optimizer
@@ -22,12 +23,21 @@ from .repair import drop_graph, optimized_weights, optimizer_state, original_los
 from .undo import Habits, Undo
 
 # %% ../nbs/46_rewinding.ipynb #0d2b3838
+def _skip_connections(model: nn.Module) -> list[Hook]:
+    "The hooks through which the parts of `model` hand each other activations, as a U-Net's do."
+    held = (value for module in model.modules() for value in vars(module).values())
+    return [value for value in held if isinstance(value, Hook) and not value.detach]
+
+
 class BatchUndo(Undo):
     "An `Undo` for the batch that `learn` is about to run. The state of its loss function is covered too."
 
     def __init__(self, learn: Learner, device: torch.device, habits: Habits) -> None:
         loss = original_loss(learn)
         roots = [learn.model, *(each for each in (loss, getattr(loss, "func", None)) if isinstance(each, nn.Module))]
+        hooks = habits.inventory.memo.get(Hook) if habits.inventory else None
+        for hook in (hooks := _skip_connections(learn.model) if hooks is None else hooks):
+            hook.stored = None  # Or the last batch's activations would be kept through this one
         self._learn, self._xb, self._yb = learn, learn.xb, learn.yb
         helpers = (
             [loss] if hasattr(loss, "__dict__") and not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) else []
@@ -35,6 +45,7 @@ class BatchUndo(Undo):
         super().__init__(
             roots, optimized_weights(learn) if learn.training else None, (learn.xb, learn.yb), device, habits, helpers
         )
+        self.memo[Hook] = hooks
 
     def still_to_come(self) -> int:
         "With the optimizer's state, if its first step is yet to make that: an average for each kind of momentum."

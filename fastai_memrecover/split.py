@@ -15,11 +15,10 @@ import torch
 from torch import Tensor
 
 from .batchnorm import RunningStatistics
-from .hooks import HookKey, hooks_intercepted
+from .hooks import HookKey
 from .nested import map_tensors, tensors_in, with_tensors
 from .recompute import Block
 from .rows import Axes, RowState, axes_of_size, join
-from .state import ModuleState
 
 # %% ../nbs/24_split.ipynb #46b26535
 def piece_sizes(items: int, pieces: int) -> list[int]:
@@ -79,9 +78,10 @@ def run_in_pieces(
         return runs[0](*args, **kwargs)
     sizes = [size for size in piece_sizes(items.pop(), len(runs)) if size]
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]
-    before, statistics = ModuleState(modules.values()), RunningStatistics(modules.values() if layout.pools else ())
+    statistics = RunningStatistics(modules.values() if layout.pools else ())
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
-    with hooks_intercepted(modules, block.observers, observers.collect):
+    with block.observed_by(observers.collect), statistics.watching():
+        before = block.moment().state
         pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
         for run, piece, size, stop in pieces:
             if outputs:
@@ -89,8 +89,8 @@ def run_in_pieces(
             for state in layout.state:
                 state.narrow(modules, stop - size, stop, counted=not all(each.axes for each in layout.state))
             piece_args, piece_kwargs = with_tensors((args, kwargs), piece)
-            with statistics.watching_piece():
-                outputs.append(run(*piece_args, **piece_kwargs))
+            outputs.append(run(*piece_args, **piece_kwargs))
+            statistics.note_piece()
             states.append([state.read(modules) for state in layout.state])
             if torch.is_grad_enabled():  # Pieces that shared a cached weight would sum its gradients in half precision
                 torch.clear_autocast_cache()

@@ -48,11 +48,10 @@ class Undo:
         habits: Habits,
         helpers: Sequence[Any] = (),  # Other objects that may keep state
     ) -> None:
-        self._habits, self._arguments, training = habits, (roots, optimized), optimized is not None
-        inventory, habits.inventory = habits.inventory, None
-        self._is_new = not (inventory and inventory.is_current(roots, optimized))
-        self._inventory = inventory = Inventory(roots, optimized) if self._is_new or not inventory else inventory
-        self._moment, self._autocast = Moment(inventory.modules, device, inventory.holdings), AutocastState(device)
+        if not (habits.inventory and habits.inventory.is_current(roots, optimized)):
+            habits.inventory = Inventory(roots, optimized)
+        inventory, self.memo, training = habits.inventory, habits.inventory.memo, optimized is not None
+        self._moment, self._autocast = Moment(inventory.holdings, device), AutocastState(device)
         self._helpers = [(helper, ModuleState([helper])) for helper in helpers]
         self._logs, self.gradients = Logs(inventory.functions), Gradients(inventory.weights, habits.gradients)
         watched = {"batch": tensors_in(batch), "model": inventory.large}
@@ -67,9 +66,6 @@ class Undo:
         self.gradients.dropped.refill()
         for watch in self._watches:
             watch.learn()
-        # That of a model which replaces its state in every pass would only keep the old state alive.
-        if not self._is_new or self._inventory.is_current(*self._arguments):
-            self._habits.inventory = self._inventory
 
     def make_room(self) -> None:
         "Give up the precautions that are least likely to be needed."

@@ -50,16 +50,22 @@ def ways_to_recompute(
     "From recomputing nothing to the leanest way. Each costs more than the last, and needs less memory."
 
     def blocks_of(stretch: Stretch, limit: float) -> list[Stretch]:
-        return [block for block in blocks_in(stretch, admits, refused, limit) if block.freed > 0]
+        return [block for block in blocks_in(stretch, admits, refused, limit, largest) if block.freed]
 
-    candidates = set[Way]()
+    largest, candidates = (
+        max([0, *(block.saved for block in blocks_in(whole, admits, refused, 0) if block.freed)]),
+        set[Way](),
+    )
     for limit in {whole.saved * share for share in _BLOCK_SHARES}:
         if blocks := blocks_of(whole, limit):
             candidates.update(_best_value_first(blocks))
         if outer := blocks_of(whole, 4 * limit):
             candidates.add(_nested(outer, [blocks_of(block, limit)[:-1] for block in outer]))
-    ways, least = [Way()], footprint(whole).peak
+    ways, least = [Way()], footprint(whole)
     for way in sorted(candidates, key=lambda way: (way.cost, way.blocks, repr(way.regions))):
-        if (peak := footprint(whole, way.regions).peak) < 0.98 * least:
-            ways, least = [*ways, way], peak
+        kept, peak = needed = footprint(whole, way.regions)
+        if peak < 0.98 * least.peak or (
+            peak <= least.peak and kept < 0.8 * least.kept
+        ):  # What comes after it needs room too
+            ways, least = [*ways, way], needed
     return ways

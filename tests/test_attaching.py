@@ -75,7 +75,10 @@ def test_the_explicit_argument_wins(first, second):
 
 def test_history_survives_removal_and_both_phases_of_fine_tune():
     def model():
-        return nn.Sequential(Cramped(convnet(), lambda module: 5 if module.training else 99), nn.Linear(3, 3))
+        return nn.Sequential(Cramped(convnet(), room), nn.Linear(3, 3))
+
+    def room(module):
+        return (3 if module.inner[0].weight.requires_grad else 8) if module.training else 99
 
     learn = make_learner(model, splitter=lambda model: [list(part.parameters()) for part in model])
     learn.fine_tune(1, cbs=[backoff := OOMBackoff()])

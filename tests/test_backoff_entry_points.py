@@ -162,6 +162,26 @@ def test_training_each_application_on_a_small_card(make, share):
     check_on_small_card(share, make, train, tolerance=1e-4, exact=True)
 
 
+@pytest.mark.parametrize("make", applications.APPLICATIONS)
+def test_with_enough_memory_the_peak_is_that_of_stock_fastai(make):
+    class Peak(Callback):
+        def before_batch(self):
+            if (
+                self.training and self.iter == 1
+            ):  # The first batch's precautions are on the host, which is the card here
+                card.peak = 0
+
+        def after_train(self):
+            peaks.append(card.peak)
+
+    peaks = []
+    for cbs in [], [OOMBackoff]:
+        learn = make()
+        with Card().installed() as card:
+            learn.fit(1, cbs=[Peak, *cbs])
+    assert peaks[1] <= (1.03 if "AWD_LSTM" in str(learn.model) else 1.01) * peaks[0]  # Its old hidden state is kept
+
+
 @pytest.mark.parametrize("make", [applications.tabular, applications.collab])
 def test_training_each_small_application_through_failures(make):
     def train(learn):

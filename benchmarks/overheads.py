@@ -67,10 +67,10 @@ def small_tabular():
     "Six categorical and three continuous columns, batch 64, fastai's default model."
     random, rows = np.random.default_rng(0), 64 * 45
     table = pd.DataFrame(
-        np.hstack([random.integers(10, size=(rows, 7)), random.normal(size=(rows, 3))]), columns=[*"abcdefyuvw"]
+        np.hstack([random.integers(10, size=(rows, 7)), random.normal(size=(rows, 3))]), columns=[*"ABCDEFyuvw"]
     )
-    options = {"y_block": CategoryBlock, "valid_idx": [0], "device": DEVICE}
-    dls = TabularDataLoaders.from_df(table, ".", [Categorify, Normalize], [*"abcdef"], [*"uvw"], "y", **options)
+    options = {"y_block": CategoryBlock(), "valid_idx": [0], "device": DEVICE}
+    dls = TabularDataLoaders.from_df(table, ".", [Categorify, Normalize], [*"ABCDEF"], [*"uvw"], "y", **options)
     learn = tabular_learner(dls).remove_cb(ProgressCallback)
     learn.logger = noop
     return learn

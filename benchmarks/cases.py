@@ -91,11 +91,11 @@ def image_files(arch, size, bs):
         }
         learn = quiet_learner([], [], model, device, **options)
         learn.dls = ImageDataLoaders.from_name_func(
-            ".", list(files), lambda name: name[0], valid_pct=0, bs=bs, device=device, **transforms
+            ".", list(files), lambda name: name[0], valid_pct=0, bs=bs, device=device, num_workers=8, **transforms
         )
         return learn
 
-    return Case(partial(vision_model, arch), learner, bs, steps=30)
+    return Case(partial(vision_model, arch), learner, bs, steps=24)
 
 
 TUNED = {

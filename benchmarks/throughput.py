@@ -8,6 +8,7 @@ from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from accelerate.utils import find_executable_batch_size
 from fastai.vision.all import Callback, GradientAccumulation
@@ -93,7 +94,7 @@ def accumulating(case, model, prepare, **options):
             accumulate = GradientAccumulation(case.bs)
             results.append(run(case, model, case.bs // split, prepare, split, cbs=accumulate, **options))
         collect()
-    return max(results)
+    return max(results, default=Result(0, 0, "does not fit"))
 
 
 def expert(case, model):
@@ -140,16 +141,16 @@ RECOVERING = "ours", "ours, to_fp16", "accelerate"
 
 
 def default_limit(case, model):
-    "Going by two batch sizes under `to_fp16`, without cuDNN's trials."
-    peaks, model = [], model.cuda()
-    for bs in case.bs // 8, case.bs // 4:
+    "Going by the peaks at two batch sizes under `to_fp16`, without cuDNN's trials."
+    peaks, others = [], torch.cuda.memory_allocated()
+    for bs in case.bs // 4, case.bs:
         torch.cuda.reset_peak_memory_stats()
         with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            run(case._replace(steps=1), model, bs, fp16)
-        peaks.append(torch.cuda.max_memory_allocated() / MIB)
+            run(case._replace(steps=1), model.cuda(), bs, fp16)
+        peaks.append((torch.cuda.max_memory_allocated() - others) / MIB)
         collect()
     model.cpu()
-    return round(peaks[1] + (0.45 - 1 / 4) * 8 * (peaks[1] - peaks[0]))
+    return round(np.interp(0.45, [0.25, 1], peaks))
 
 
 def compare(name, case, labels):
@@ -179,4 +180,5 @@ if __name__ == "__main__":
         gc.freeze()  # Shortens the collections between runs. The time lost to recovering is not compared here.
     rows = [compare(name, case, labels) for name, case in cases if any(word in name for word in arguments.cases)]
     for label in labels if "by hand" in labels else ():
-        print(f"{label}: {geometric_mean(row[label].rate / row['by hand'].rate for row in rows):.2f}x by hand")
+        ratios = [row[label].rate / row["by hand"].rate for row in rows if row["by hand"].rate]
+        print(f"{label}: {geometric_mean(ratios):.2f}x by hand")

@@ -7,7 +7,7 @@ __all__ = ['OOMBackoff']
 
 # %% ../nbs/01_backoff.ipynb #8f08f423
 from collections.abc import Callable, Hashable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,11 @@ from fastai.torch_core import default_device
 
 from .device import device_of
 from .gradients import zero_gradients
+from .host import waiting_on_host
 from .loading import BatchTransforms, loader_diverted
-from .losses import LossInPieces, LossPlan, waiting_on_host
+from .losses import LossInPieces, LossPlan
 from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say
+from .nested import tensors_in
 from .placing import make_room, place, place_model
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
@@ -119,10 +121,8 @@ class OOMBackoff(LocalBatches):
             self._loss_scope.close()
         if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
             self.after_backward()  # Such a hook may take a step, which could not be undone
-        if not (self._retry and self._retry.plan.loss is LossPlan.FROM_HOST):
-            return backward()
-        new_gradients = any(weight.requires_grad and weight.grad is None for weight in optimized_weights(learn))
-        with waiting_on_host(vars(learn), "pred", keep_blocks=new_gradients):
+        from_host = self._retry and self._retry.plan.loss is LossPlan.FROM_HOST and tensors_in(learn.pred)
+        with waiting_on_host(vars(learn), "pred") if from_host else nullcontext():
             backward()
 
     def after_backward(self) -> None:

@@ -16,7 +16,7 @@ from .blocks import Stretch, blocks_in, footprint, treated
 from .losses import LossPlan
 from .regions import Region, Span
 from .survey import Call, Effect, Survey
-from .ways import ways_to_recompute
+from .ways import Way, ways_to_recompute
 
 # %% ../nbs/34_plans.ipynb #ac6d883d
 class Plan(NamedTuple):
@@ -60,11 +60,18 @@ def piece_counts(items: int, smallest: int) -> list[int]:
 
 # %% ../nbs/34_plans.ipynb #c8eeff14
 _LOSS_SUMMARIES = {LossPlan.IN_PIECES: "the loss in pieces", LossPlan.FROM_HOST: "the loss in pieces from host memory"}
-_LEVELS = 4  # How many amounts of recomputing to offer inside pieces
+_LEVELS = 24  # Over the number of pieces, how many amounts of recomputing to offer inside them
 
 
 def _split_summary(items: int, count: int) -> str:
     return f"splitting {items} items into {count} pieces of up to {math.ceil(items / count)}"
+
+
+def _levels(ladders: list[list[Way]], steps: int) -> Iterable[tuple[tuple[Region, ...], ...]]:
+    "A way from each of `ladders`, climbing them all together in `steps`."
+    return dict.fromkeys(
+        tuple(ways[math.ceil((len(ways) - 1) * step / steps)].regions for ways in ladders) for step in range(steps + 1)
+    )
 
 
 def _ever_leaner(candidates: Iterable[Plan]) -> list[Plan]:
@@ -159,14 +166,10 @@ class Ladder:
         ladders.append(
             ways_to_recompute(self._model, self._refused[False], lambda call: inside.isdisjoint(call.walk()))
         )
-        levels = dict.fromkeys(
-            tuple(ways[math.ceil((len(ways) - 1) * level / _LEVELS)].regions for ways in ladders)
-            for level in range(_LEVELS + 1)
-        )
         plans: list[Plan] = []
         for count in piece_counts(items, max(self._smallest, SMALLEST_PIECE[effect])):
             candidates: list[Plan] = []
-            for (*inners, others), keeps_last in product(levels, (True, False)):
+            for (*inners, others), keeps_last in product(_levels(ladders, max(2, _LEVELS // count)), (True, False)):
                 split = [Region(block.span, count, inner) for block, inner in zip(blocks, inners, strict=True)]
                 regions = (*split[:-1], split[-1]._replace(keeps_last=keeps_last), *others)
                 summary = _split_summary(items, count) + ", with recomputing" * bool(any(inners) or others)

@@ -109,8 +109,6 @@ class Retry:
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()
         self.plan = plan or self.plan
-        if self.plan.loss and self.device.type == "cuda":  # Or small tensors would break up the last prediction's block
-            torch.cuda.empty_cache()
         if self.plan.backs_off:
             undo.gradients.drop_zeros()
 

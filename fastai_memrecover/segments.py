@@ -29,3 +29,4 @@ def expandable_segments(device: torch.device) -> Iterator[None]:
     finally:
         configure("expandable_segments:False")
         configure(settings)
+        torch._C._host_emptyCache()  # What a prediction that waited on the host has pinned

@@ -40,7 +40,7 @@ class _Wrapper:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        vars(self.callback)["learn"] = self.learn  # One list of callbacks is often given to several Learners
+        self.callback.__dict__["learn"] = self.learn  # One list of callbacks is often given to several Learners
         return getattr(self.callback, self.method)(self.inner, *args, **kwargs)
 
     @property
@@ -85,22 +85,18 @@ class WrappingCallback(Callback):
     "A callback that can wrap a Learner's methods. Two of a kind act as one."
 
     _events: set[str]
-    __setattr__ = object.__setattr__  # fastai's warns of any name that the user's model has too
+    learn: Any = None
 
     def __init__(self, **options: Any) -> None:
         "`options` are the arguments of the subclass, of which None means not given."
         self.history: list = []
         self._options = {name: value for name, value in options.items() if value is not None}
 
-    @property
-    def learn(self) -> Any:
-        return vars(self).get("learn")
-
-    @learn.setter
-    def learn(self, learn: Learner | None) -> None:
-        self.__dict__["learn"] = learn
-        if learn is not None:  # `add_cb` does this before it lists the callback
-            _install(learn, [*attached(learn), self])
+    def __setattr__(self, name: str, value: Any) -> None:
+        "Unlike fastai's, it does not warn of names that the user's model has too."
+        self.__dict__[name] = value
+        if name == "learn" and value is not None:  # `add_cb` does this before it lists the callback
+            _install(value, [*attached(value), self])
 
     def __call__(self, event_name: str) -> None:
         if event_name in self._events:

@@ -2,12 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint export check-export kernels
+TUTORIALS := $(wildcard nbs/tutorials/*.ipynb)
+# The tutorials get a kernel each, since they limit its memory and leave errors in it. nbdev-test shares its processes.
+EXECUTE := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore xargs -n 1 -P 2 $(BIN)/jupyter-execute
+# Quarto runs only in its activated environment. IN_TEST keeps nbdev from rewriting _modidx.py under other jobs.
+SITE := IN_TEST=1 PYTHONWARNINGS=ignore micromamba run -p $(CURDIR)/.site-tools
+
+.PHONY: demo test lint export check-export kernels tutorials check-tutorials docs readme check-readme check-release
 
 demo: .venv/ready  ## Train through a real out-of-memory error. ARGS="path/to/images" uses your own.
 	$(BIN)/python -m fastai_memrecover.demo $(ARGS)
 
-test: lint check-export kernels  ## Everything that CI runs
+test: lint check-export kernels check-tutorials  ## Lint, types, notebooks and tests
 	$(BIN)/nbdev-test --n-workers 2
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not alone"
 	$(BIN)/pytest -q -m alone
@@ -29,16 +35,51 @@ check-export: .venv/ready
 	&& (cd $$copy && nbdev-export) && diff -r -x __pycache__ fastai_memrecover $$copy/fastai_memrecover \
 	&& echo "The modules match the notebooks."
 
+tutorials: .venv/ready  ## Run the tutorials and save their output
+	echo $(TUTORIALS) | $(EXECUTE) --inplace
+	$(BIN)/nbdev-clean --fname nbs/tutorials
+
+check-tutorials: .venv/ready
+	echo $(TUTORIALS) | $(EXECUTE)
+
+docs: check-readme  ## Build the site in _docs, and fail on a broken link, a local path or a warning in it
+	rm -rf _proc
+	$(SITE) nbdev-docs --n-workers 2
+	$(SITE) lychee --offline --include-fragments --no-progress '_docs/**/*.html'
+	! grep -rnE --include '*.html' '$(CURDIR)/|/(home|Users|root|tmp)/|site-packages|Warning:' _docs
+
+readme: .venv/ready .site-tools/ready nbs/nbdev.yml  ## Write README.md from nbs/index.ipynb
+	$(SITE) nbdev-readme
+
+check-readme: .venv/ready .site-tools/ready nbs/nbdev.yml
+	@copy=$$(mktemp -d) && trap 'rm -rf $$copy' EXIT && cp -rL nbs pyproject.toml $$copy \
+	&& (cd $$copy && $(SITE) nbdev-readme) && diff README.md $$copy/README.md \
+	&& echo "README.md matches nbs/index.ipynb."
+	$(SITE) lychee --offline --no-progress README.md
+
+check-release: .venv/ready  ## Install the wheel, the sdist and the last commit afresh, and run the demo from each
+	scripts/check_release.sh
+
+# nbdev-readme wants this file. The site leaves it out, since it assumes a public address.
+nbs/nbdev.yml: | .venv/ready
+	$(BIN)/python -c "from nbdev.quarto import refresh_quarto_yml; refresh_quarto_yml()"
+
+.site-tools/ready:
+	micromamba create -q -y -p $(CURDIR)/.site-tools --override-channels -c conda-forge quarto=1.9.38 lychee=0.23.0
+	touch $@
+
 # Small environments without torch, for the traceback tests. One whose Python is not installed is skipped.
 kernels: $(addprefix .venv/kernels/,3.11-ipython7 3.11-ipython 3.13-ipython7 3.13-ipython)
 
 .venv/kernels/%: VERSION = $(firstword $(subst -, ,$*))
-.venv/kernels/%: | .venv/ready
+.venv/kernels/%: | $(BIN)/python
 	@if PYENV_VERSION=$(VERSION) python$(VERSION) -m venv $@; \
 	then $@/bin/pip install -q $(if $(findstring ipython7,$*),ipython==7.34.0 ipykernel==6.17.1,ipykernel) || { rm -r $@; exit 1; }; \
 	else echo "Python $(VERSION) was not found, so its kernel tests will be skipped."; fi
 
-.venv/ready: settings.ini setup.py pyproject.toml
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+.venv/ready: settings.ini setup.py pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dev]"
 	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

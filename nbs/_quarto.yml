@@ -2,12 +2,19 @@ project:
   type: website
   output-dir: _docs
 
-filters: [readme_links.lua]
+filters: [filters.lua]
 
 format:
   html:
     theme: [cosmo, styles.scss]
     toc: true
+    code-overflow: wrap
+    tbl-colwidths: false
+    html-table-processing: none
+    grid:
+      sidebar-width: 280px
+      body-width: 900px
+      margin-width: 200px
 
 website:
   title: fastai_memrecover

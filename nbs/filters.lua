@@ -5,3 +5,9 @@ function Link(link)
     return link
   end
 end
+
+-- show_doc runs a module's cells in a notebook, so its signatures name the module's own classes `__main__.Name`.
+function CodeBlock(block)
+  block.text = block.text:gsub("__main__%.", "")
+  return block
+end

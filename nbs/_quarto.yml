@@ -51,3 +51,5 @@ website:
             contents: "4*.ipynb"
           - section: Half precision
             contents: "5*.ipynb"
+          - section: Undoing an attempt
+            contents: "6*.ipynb"

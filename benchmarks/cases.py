@@ -33,7 +33,7 @@ class Case(NamedTuple):
     bs: int
     limit_mib: int | None = None  # By default, room for 45% of what grows with the batch under `to_fp16`
     trains: bool = True  # Or is `get_preds` what is timed?
-    steps: int = 10
+    steps: int = 12
 
 
 def repeating(make_batch, loss_func=CrossEntropyLossFlat, callbacks=list):

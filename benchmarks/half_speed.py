@@ -5,6 +5,7 @@ Each workload has a process of its own, so that they can compile at the same tim
 
 import argparse
 import copy
+import gc
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
@@ -24,28 +25,29 @@ SET_UPS = {
 }
 
 
-def measure(workload, model, set_up, when_warm=torch.cuda.reset_peak_memory_stats, frozen=False):
-    "Images per second and peak MiB."
-    free_memory()
-    batches = WARM_UP + (50 if workload.bs == 32 else 12)
+def measure(workload, model, set_up, when_warm=torch.cuda.reset_peak_memory_stats, frozen=False, rounds=1):
+    "Images per second, as the median of `rounds` epochs, and peak MiB."
+    gc.collect()
+    torch.cuda.empty_cache()
+    batches = WARM_UP + (40 if workload.bs == 32 else 12)
     learn = set_up(partial(workload.learner, batches, 0, "cuda", copy.deepcopy(model)))
     if frozen:
         learn.freeze()
-    learn.fit(1, 1e-5, cbs=(watch := Stopwatch(WARM_UP, when_warm)))
+    learn.fit(rounds, 1e-5, cbs=(watch := Stopwatch(WARM_UP, when_warm)))
     assert learn.recorder.losses[-1].isfinite()
-    return watch.rate, torch.cuda.max_memory_allocated() / 2**20
+    return median_low(watch.rates), torch.cuda.max_memory_allocated() / 2**20
 
 
 def run(name, compiled, turn, together):
     workload = WORKLOADS[name]
     model = vision_model(workload.arch)
+    gc.freeze()
     together.wait()
     with turn:
         # The small workload is bound by Python, whose speed wanders, so it takes the median of alternating rounds.
-        rounds = [
-            [measure(workload, model, each) for each in SET_UPS.values()] for _ in range(3 if workload.bs == 32 else 1)
-        ]
-        results = {label: median_low(runs) for label, *runs in zip(SET_UPS, *rounds, strict=True)}
+        rounds = 5 if workload.bs == 32 else 1
+        runs = [[measure(workload, model, each) for each in SET_UPS.values()] for _ in range(rounds)]
+        results = {label: median_low(each) for label, *each in zip(SET_UPS, *runs, strict=True)}
         print(name, {label: f"{rate:,.0f}/s, {peak:,.0f} MiB" for label, (rate, peak) in results.items()}, flush=True)
         for frozen in (True, False) if workload == CONVNEXT else ():
             stock, ours = (
@@ -57,12 +59,12 @@ def run(name, compiled, turn, together):
     together.wait()
     if compiled:
         callback = HalfPrecision(compile=True)
-        results["compiled"] = measure(
-            workload, model, lambda make: make(cbs=callback), lambda: (together.wait(), turn.acquire())
-        )
+        timed = partial(measure, workload, model, lambda make: make(cbs=callback))
+        results["compiled"] = timed(lambda: (together.wait(), turn.acquire()), rounds=rounds)
         turn.release()
         assert callback.history[-1].compiled
         print(name, f"compiled: {results['compiled'][0]:,.0f}/s", flush=True)
+        together.wait()  # A process that is ending would slow the one being timed
     return results
 
 

@@ -92,7 +92,7 @@ class Stopwatch(Callback):
     order = 100
 
     def __init__(self, warm_up, when_warm=lambda: None):
-        self.warm_up, self.when_warm = warm_up, when_warm
+        self.warm_up, self.when_warm, self.rates = warm_up, when_warm, []
 
     def now(self):
         if torch.cuda.is_initialized():
@@ -104,10 +104,12 @@ class Stopwatch(Callback):
 
     def before_batch(self):
         if self.training and self.iter == self.warm_up:
-            self.when_warm()
+            if not self.epoch:
+                self.when_warm()
             self.warm = self.now()
         if self.training and self.iter >= self.warm_up:
             self.items += len(self.y)
 
     def after_train(self):
         self.rate = self.items / (self.now() - self.warm)
+        self.rates.append(self.rate)

@@ -12,7 +12,7 @@ from types import MethodType
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .device import device_of
 from .hooks import Around
@@ -66,6 +66,21 @@ class Autocast(Around):
 class _FirstCall(Autocast):
     "Finds the output layers that could not be guessed, the first time that there is input to trace."
 
+    def __init__(self, inner: Callable, model: nn.Module, dtype: torch.dtype, originals: dict[str, Tensor]) -> None:
+        super().__init__(inner, model, dtype)
+        self._originals = originals
+
+    def _restore_precision(self, name: str) -> None:
+        layer = self.model.get_submodule(name)
+        for path, weight in layer.named_parameters(name, remove_duplicate=False):
+            original = self._originals.get(path)
+            is_current = original is not None and torch.equal(original.to(weight.dtype), weight.cpu())
+            weight.data = (original if original is not None and is_current else weight.data).to(
+                weight.device, torch.float32
+            )
+        if not isinstance(layer.forward, (Around, partial)):
+            layer.forward = pinned_forward(layer, torch.float32)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
@@ -73,9 +88,7 @@ class _FirstCall(Autocast):
         model.forward = Autocast(self.inner, model, self.dtype)
         with torch.inference_mode(False):
             for name in trace_flow(model, args, kwargs, device_of(model)).outputs:
-                layer = model.get_submodule(name).float()
-                if not isinstance(layer.forward, (Around, partial)):
-                    layer.forward = pinned_forward(layer, torch.float32)
+                self._restore_precision(name)
         return model.forward(*args, **kwargs)
 
 
@@ -97,9 +110,13 @@ def convert_to_half(
     if any(weight.is_floating_point() and weight.dtype is not torch.float32 for weight in model.parameters()):
         raise ValueError("convert_to_half needs a model whose weights are all float32.")
     halved, pinned = assign_roles(model, dtype, Flow.guessed(model))
+    on_host = {weight: weight.data.cpu() for weight in halved}
+    originals = {
+        name: on_host[weight] for name, weight in model.named_parameters(remove_duplicate=False) if weight in on_host
+    }
     for weight in halved:
         weight.data, weight.grad = weight.data.to(dtype), None
     for module, precision in pinned.items():
         module.forward = pinned_forward(module, precision)
-    model.forward = _FirstCall(model.forward, model, dtype)
+    model.forward = _FirstCall(model.forward, model, dtype, originals)
     return model

@@ -25,7 +25,7 @@ _WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, f
     "_do_one_batch": ["around_batch"],  # From the forward pass to `zero_grad`
     "_backward": ["around_backward"],
     "_step": ["around_update", "around_step"],
-    "export": ["around_export", "around_pickling"],
+    "export": ["around_export"],
     "added_cbs": ["around_added_cbs"],
     "remove_cb": ["around_remove_cb"],
 }

@@ -129,6 +129,11 @@ def test_an_output_layer_that_is_not_defined_last(dtype):
 
     torch.manual_seed(0)
     assert len(assert_close_after_conversion(HeadFirst(), dtype, torch.randn(512, 5)).unique()) > 500
+    model = HeadFirst()
+    weight = model.head[0].weight.detach().clone()
+    convert_to_half(model, dtype).head[0].bias.data.fill_(2)
+    model(torch.randn(4, 5))
+    assert torch.equal(model.head[0].weight, weight) and model.head[0].bias == 2
 
 
 def test_a_weight_beyond_the_range_is_never_infinite(dtype):

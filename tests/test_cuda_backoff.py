@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from fastai.callback.all import GradientAccumulation, GradientClip, MixUp
+from fastai.callback.all import Callback, GradientAccumulation, GradientClip, MixUp
 from fastai.losses import CrossEntropyLossFlat
 from torch import nn
 
@@ -16,6 +16,7 @@ from fastai_memrecover.survey import Effect
 
 from cards import FailOnce
 from learners import assert_same, make_learner, resnet
+from overheads import Waits
 from workloads import CONVNEXT, RESNET50
 
 pytestmark = pytest.mark.cuda
@@ -110,3 +111,21 @@ quiet_learner([(torch.tensor([1, 99]), torch.tensor([0, 1]))], [], model).fit(1,
     )
     assert result.returncode and result.stdout.count("attempt") == 1
     assert "CUDA context is lost" in result.stdout
+
+
+def test_the_allocator_is_left_as_it_was():
+    def settings():
+        return torch.cuda.memory._snapshot()["allocator_settings"]
+
+    before, during = settings(), []
+    watch = Callback(after_step=lambda _: during.append(settings()["expandable_segments"]))
+    make_learner(dtype=torch.float32, device="cuda", cbs=[FailOnce("backward"), watch]).fit(1, cbs=OOMBackoff)
+    assert during == [False, True, True] and settings() == before
+
+
+def test_with_enough_memory_no_batch_waits_for_the_gpu_more_often():
+    def waits(*cbs):
+        make_learner(dtype=torch.float32, device="cuda").fit(1, cbs=[probe := Waits(), *cbs])
+        return probe.result[0]
+
+    assert waits(OOMBackoff) == waits() > 0

@@ -1,0 +1,104 @@
+"""Backing off does no more work than it must. These tests count calls, and never time them."""
+
+import copy
+from collections import Counter
+from unittest import mock
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torchvision.models.resnet import Bottleneck
+
+from fastai_memrecover import OOMBackoff, blocks, inventory
+from fastai_memrecover.follower import Follower
+from fastai_memrecover.losses import LossPlan
+from fastai_memrecover.planner import Planner
+from fastai_memrecover.plans import Ladder
+from fastai_memrecover.regions import Region, Span
+from fastai_memrecover.survey import survey_model
+
+from cards import FailOnce
+from learners import check_with_failures, make_learner, mlp, vectors
+
+CPU = torch.device("cpu")
+
+
+class Operations(TorchDispatchMode):
+    def __enter__(self):
+        super().__enter__()
+        self.counts = Counter()
+        return self.counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
+
+
+def test_a_second_pass_stops_before_the_last_batchnorm_and_is_still_exact():
+    torch.manual_seed(0)
+    model, x = nn.Sequential(Bottleneck(16, 4), Bottleneck(16, 4)), torch.randn(32, 16, 8, 8)
+    stock = copy.deepcopy(model)
+    stock(x).square().sum().backward()
+    with Follower(model, [Region(Span("0")), Region(Span("1"))], CPU, (), {}, verify=False).next_call():
+        loss = model(x).square().sum()
+        with Operations() as counts:
+            loss.backward()
+    assert (counts["convolution"], counts["native_batch_norm"], counts["relu_"]) == (6, 4, 4)
+    gradients = ([weight.grad for weight in each.parameters()] for each in (model, stock))
+    torch.testing.assert_close(*gradients, rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
+
+
+def test_the_blocks_that_free_the_most_for_their_work_are_recomputed_first():
+    def block(kernel):
+        return nn.Sequential(nn.Conv2d(64, 64, kernel, padding="same"), nn.GELU(), nn.Tanh(), nn.Sigmoid())
+
+    class Chain(nn.ModuleList):
+        def forward(self, x):
+            for each in self:
+                x = each(x)
+            return x.mean((1, 2, 3))
+
+    model, x = Chain(map(block, [7, 7, 1, 7, 7, 7])), torch.randn(8, 64, 8, 8)
+    plan = Planner(CPU).choose(model, (x,), room=19.5 * x.nbytes / 0.95, exact=True)
+    assert [region.span.name for region in plan.regions] == ["2"]
+
+
+def test_planning_grows_no_faster_than_the_model():
+    def steps(depth):
+        model = nn.Sequential(*(Bottleneck(16, 4) for _ in range(depth)))
+        ladder = Ladder(survey := survey_model(model, (torch.randn(8, 16, 4, 4),), CPU), {LossPlan.WHOLE: 4})
+        with mock.patch.object(blocks.Stretch, "of", wraps=blocks.Stretch.of) as counted:
+            assert list(ladder.tiers(8, survey.size, exact=False))
+        return counted.call_count
+
+    assert steps(256) < 1.2 * 4 * steps(64)
+
+
+def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():
+    learn = make_learner(mlp, vectors, items=(160, 160))
+    with mock.patch.object(inventory, "Holdings", wraps=inventory.Holdings) as searches:
+        learn.fit(1, cbs=OOMBackoff)
+    assert searches.call_count == 4  # The model and the loader's transforms, for training and for validation
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.append(nn.BatchNorm1d(3, affine=False).double()),
+        lambda model: setattr(model[1], "running_mean", model[1].running_mean + 1),
+        lambda model: setattr(model[1], "momentum", 0.5),
+        lambda model: model[1].eval(),
+        lambda model: model[2].register_forward_hook(lambda module, inputs, output: 2 * output),
+    ],
+    ids=["layer", "buffer", "attribute", "mode", "hook"],
+)
+def test_a_change_in_the_middle_of_an_epoch_is_noticed(change):
+    def make(failing):
+        meddler = Callback(before_batch=lambda cb: cb.training and cb.iter == 3 and change(cb.model))
+        failures = FailOnce("backward", [0, 1, 3, 4] if failing else [], times=2)
+        return make_learner(mlp, vectors, items=(96, 16), cbs=[meddler, failures])
+
+    check_with_failures(make, exact=True)

@@ -121,7 +121,7 @@ class OOMBackoff(LocalBatches):
             self._loss_scope.close()
         if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
             self.after_backward()  # Such a hook may take a step, which could not be undone
-        from_host = self._retry and self._retry.plan.loss is LossPlan.FROM_HOST and tensors_in(learn.pred)
+        from_host = self._retry and self._retry.plan.loss is LossPlan.FROM_HOST and bool(tensors_in(learn.pred))
         with waiting_on_host(vars(learn), "pred") if from_host else nullcontext():
             backward()
 

@@ -1,14 +1,18 @@
 """Losses in pieces, against the same losses whole."""
 
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.callback.core import Callback
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, FocalLossFlat, MSELossFlat
 from torch import nn
 
 from fastai_memrecover.losses import LossInPieces, LossPlan
 
-from learners import check_on_small_card, make_learner, vectors
+from cards import FailOnce
+from learners import check_on_small_card, check_with_failures, make_learner, vectors
 
 WEIGHT = torch.tensor([0.5, 1, 4])
 CLASSES = [
@@ -49,3 +53,22 @@ def test_a_loss_that_does_not_fit_is_recovered_exactly():
 
     learn, card = check_on_small_card(0.7, make, exact=True)
     assert "loss in pieces" in learn.oom_backoff.history[0].plan and card.failures <= 3
+
+
+def test_a_prediction_on_the_host_holds_no_memory_during_the_backward_pass_and_comes_back(monkeypatch):
+    class Watch(Callback):
+        def after_pred(self):
+            self.values, self.memory = self.pred.detach().clone(), weakref.ref(self.pred.untyped_storage())
+            self.pred.register_hook(lambda _: freed.append(self.memory() is None)) if self.training else None
+
+        def after_backward(self):
+            assert torch.equal(self.pred, self.values)
+
+    def make(failing):
+        failures = FailOnce("after_loss", [0] * failing, times=3)
+        return make_learner(lambda: nn.Linear(6, 500), vectors, cbs=[Watch, failures])
+
+    freed = []
+    monkeypatch.setattr("fastai_memrecover.planner.predictions_held", lambda _: {LossPlan.FROM_HOST: 1.2})
+    assert "from host" in check_with_failures(make).oom_backoff.history[0].plan
+    assert freed == [False] * 3 + [True] * 3

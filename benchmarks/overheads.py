@@ -1,4 +1,7 @@
-"""What the callbacks cost when memory is plentiful, and what importing, cleaning up and reporting cost. Runs on the GPU if there is one."""
+"""What the callbacks cost when memory is plentiful, and what importing, cleaning up and reporting cost.
+
+Runs on the GPU if there is one.
+"""
 
 import subprocess
 import sys
@@ -112,7 +115,7 @@ def cost_of_guarding(learn, rounds):
 
 
 def import_seconds():
-    code = "import time, fastai.vision.all; t = time.perf_counter(); import fastai_memrecover; print(time.perf_counter() - t)"
+    code = "import fastai.vision.all, timeit; print(timeit.timeit('import fastai_memrecover', number=1))"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 

@@ -1,4 +1,4 @@
-"""Items per second under a memory limit, beside what fastai users do today. All run one after another, in one process."""
+"""Items per second under a memory limit, beside what fastai users do today. All take turns in one process."""
 
 import argparse
 import gc

@@ -95,6 +95,11 @@ class OOMBackoff(LocalBatches):
 
         def attempt() -> None:
             __tracebackhide__ = True
+            if self._announcer.is_overdue(retry.failures):
+                say(
+                    learn,
+                    f"Still out of memory in {self._phase()} batch {learn.iter}: now trying {retry.plan.summary}.",
+                )
             with ExitStack() as self._loss_scope:
                 run()
 
@@ -114,13 +119,15 @@ class OOMBackoff(LocalBatches):
             self._loss_scope.enter_context(LossInPieces(self._retry.plan.loss))
 
     def around_backward(self, backward: Callable) -> None:
-        "Let the prediction wait on the host, if the plan is to."
+        "Follow the plan for the backward pass."
         __tracebackhide__ = True
         learn = self.learn
         if self._loss_scope is not None:
             self._loss_scope.close()
         if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
             self.after_backward()  # Such a hook may take a step, which could not be undone
+        if self._retry:
+            self._retry.before_backward()
         from_host = self._retry and self._retry.plan.loss is LossPlan.FROM_HOST and bool(tensors_in(learn.pred))
         with waiting_on_host(vars(learn), "pred") if from_host else nullcontext():
             backward()

@@ -46,6 +46,7 @@ class RandomState:
         random.setstate(self._python)
         if _numpy_state() is not self._numpy:
             np.random.set_state(self._numpy)
+            _last_seen.clear()
         torch.set_rng_state(self._torch[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)

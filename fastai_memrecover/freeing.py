@@ -40,7 +40,7 @@ class Cure(NamedTuple):
 
     def __str__(self) -> str:
         done = [
-            f"freed {self.freed_mib:,.0f} MiB" * (self.freed_mib >= 1),
+            f"freed {self.freed_mib:,.0f} MiB" * (self.freed_mib >= 8),
             "closed the autocast block that it left open" * self.closed_autocast,
             *(f"kept the weights from before its lr_find, for learn.load({file.stem!r})" for file in self.backups),
         ]

@@ -22,7 +22,7 @@ from .backoff import OOMBackoff
 from .conversion import check_dtype
 from .device import device_of
 from .fused import fused_step
-from .gradients import DroppedZeros, is_zero
+from .gradients import DroppedZeros, are_zero
 from .messages import say
 from .nested import tensors_in
 from .ranks import LocalBatches, ranks_share_batchnorm
@@ -115,7 +115,7 @@ class HalfPrecision(LocalBatches):
     def before_train(self) -> None:
         "Free the zeros that an earlier fit left as gradients."
         if type(self.learn.opt) is Optimizer:
-            self._spent.drop(w for w in optimized_weights(self.learn) if w.grad is not None and is_zero(w.grad))
+            self._spent.drop(w for w in optimized_weights(self.learn) if w.grad is not None and are_zero([w.grad]))
 
     def after_fit(self) -> None:
         "Free the half copies, and leave gradients as fastai does."

@@ -30,7 +30,7 @@ class Inventory:
         roots: Sequence[nn.Module],  # The model first
         optimized: Sequence[Tensor] | None,  # The optimizer's weights, or None if there will be no gradients
     ) -> None:
-        modules = [module for root in roots for module in root.modules()]
+        self.modules = modules = [module for root in roots for module in root.modules()]
         self.weights = [] if optimized is None else list(dict.fromkeys([*roots[0].parameters(), *optimized]))
         self.holdings, self.functions = Holdings(modules), users_functions(modules)
         buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
@@ -39,7 +39,8 @@ class Inventory:
         large += sorted(
             (w for w in self.weights if not is_lazy(w) and w.element_size() >= 4), key=attrgetter("requires_grad")
         )
-        self.large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
+        large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
+        self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in large}
         self._links = Lineup([each for m in modules for each in (m._modules, m._forward_hooks, m._forward_pre_hooks)])
         self._given = [*roots, *(optimized or ())]
         self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does

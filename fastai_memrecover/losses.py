@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from .autocast import AutocastState
@@ -50,9 +49,14 @@ class _UnreducedLoss(torch.autograd.Function):
         return torch.cat([loss(*piece) for piece in zip(input.chunk(_PIECES), target.chunk(_PIECES), strict=True)])
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple:
         input, target = context.saved_tensors
+        if torch.is_grad_enabled():  # A gradient of this gradient is coming, which needs the whole graph
+            if context.copy:
+                raise torch.OutOfMemoryError("A loss that is differentiated twice cannot wait on the host.")
+            with context.autocast.applied():
+                values = context.loss(input, target)
+            return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None
         input, result = [context.copy.bring_back()] * 2 if context.copy else (input, torch.empty_like(input))
         if not torch._C._autograd._get_current_graph_task_keep_graph():  # As autograd does with what it has saved
             context.copy = None

@@ -6,6 +6,7 @@
 __all__ = ['say', 'Change', 'nothing_fits', 'cannot_place', 'cannot_repeat_alone', 'Announcer']
 
 # %% ../nbs/41_messages.ipynb #4e9360df
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,13 +51,14 @@ class Change:
     def __str__(self) -> str:
         cause = "Out of memory" if self.failed_attempts else "Replanned for the free memory"
         consequence = _CONSEQUENCES[min(self.effect, Effect.SPATIAL_BATCHNORM)]
-        return f"{cause} in {self.phase} batch {self.batch}: {self.plan}. {consequence}"
+        plan = "it fitted on another try" if self.failed_attempts and self.plan == Plan().summary else self.plan
+        return f"{cause} in {self.phase} batch {self.batch}: {plan}. {consequence}"
 
 # %% ../nbs/41_messages.ipynb #d92d2316
 def nothing_fits(phase: str, batch: int, retry: Retry) -> str:
     "The message of the error that ends a fit which no plan can save."
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(retry.inputs))
-    last, space = retry.plan, f"{room(retry.device) / MIB:,.0f} MiB"
+    last, space = retry.leanest, f"{room(retry.device) / MIB:,.0f} MiB"
     tried = f"even when {last.summary}" if last.backs_off else "and no part of it could be recomputed or split"
     lines = [
         f"Out of memory: {phase} batch {batch}, of shape {shapes}, does not fit in {space}, {tried}.",
@@ -89,11 +91,22 @@ def _holders(device: torch.device) -> str:
         return ""
 
 # %% ../nbs/41_messages.ipynb #877244da
+_PATIENCE = 20  # Seconds
+
+
 class Announcer:
     "Decides which plans are worth a line."
 
     def __init__(self) -> None:
         self._last: dict[str, tuple[Plan, int]] = {}  # For each phase, with the largest batch that followed it
+        self._quiet_since = 0.0
+
+    def is_overdue(self, failures: int) -> bool:
+        "Whether a search that has had `failures` has been silent for so long that it looks like a hang."
+        overdue = failures > 1 and time.monotonic() - self._quiet_since > _PATIENCE
+        if overdue or failures == 1:
+            self._quiet_since = time.monotonic()
+        return overdue
 
     def new_epoch(self) -> None:
         "Let the first batch announce its plan, however small it is."

@@ -35,11 +35,11 @@ def kind_of_work(
     memo: dict,  # Kept for as long as the model holds the same objects
 ) -> Hashable:
     "A key that changes whenever a survey of `model` would."
-    if kind_of_work not in memo:
+    if "kind" not in memo:
         modules = dict(model.named_modules())
         layers = tuple((name, type(module).__name__, module.training) for name, module in modules.items())
-        memo[kind_of_work] = (layers, hook_keys(modules)), list(model.parameters())
-    structure, weights = memo[kind_of_work]
+        memo["kind"] = (layers, hook_keys(modules)), list(model.parameters())
+    structure, weights = memo["kind"]
     modes = device, torch.is_grad_enabled(), AutocastState(device).settings
     return structure, tuple((weight.requires_grad, weight.dtype) for weight in weights), modes
 

@@ -6,6 +6,7 @@
 __all__ = ['SMALL', 'Block', 'NotRepeatable', 'nearly_equal', 'Recomputation']
 
 # %% ../nbs/21_recompute.ipynb #d5534d78
+import math
 import threading
 import weakref
 from collections import deque
@@ -43,7 +44,8 @@ class Block:
         "Its state now."
         if (holdings := next(filter(lambda each: each.is_current(), self._searches), None)) is None:
             holdings = Holdings(self.modules.values())
-            self._searches.extend([] if holdings.holds_activations() else [holdings])
+            if not holdings.holds_activations():
+                self._searches.append(holdings)
         return Moment(holdings, self.device)
 
     def observed_by(self, handler: Callable) -> AbstractContextManager:
@@ -128,6 +130,19 @@ class _Slot:
         return produce()
 
 
+def _kept_input(keep: _Keeper, tensor: Tensor) -> Callable[[], Tensor]:
+    "`SequentialEx` passes a shortcut as an attribute of the tensor, and clears it afterwards, so those are kept too."
+    if type(tensor) is nn.Parameter:
+        return lambda: tensor
+    return partial(_input_again, keep(tensor), tensor.requires_grad, vars(tensor).copy())
+
+
+def _input_again(produce: Callable[[], Tensor], requires_grad: bool, attributes: dict) -> Tensor:
+    tensor = produce().detach().requires_grad_(requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
 def _is_same(first: Tensor, second: Tensor) -> bool:
     return first.layout is second.layout is torch.strided and first.dtype is second.dtype and first.is_set_to(second)
 
@@ -144,16 +159,18 @@ class Recomputation:
         verify: bool,  # Compare the outputs of the two passes? This waits for the GPU.
     ) -> None:
         self._block, self._verify = block, verify
-        self._slots: list[tuple[weakref.ref[_Slot], torch.Size]] = []
+        self._slots: list[tuple[weakref.ref[_Slot], torch.Size, bool]] = []  # With whether it may be unfilled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block, inputs = self._block, tensors_in((args, kwargs))
         keep, repeating = getattr(_current, "scope", (None, False))
         keep = keep or partial(_hold, block.label)
-        # `SequentialEx` passes a shortcut as an attribute of the tensor, and clears it afterwards.
-        self._inputs = [(keep(tensor), tensor.requires_grad, vars(tensor).copy()) for tensor in inputs]
-        with _kept_by(_forget, repeating=True) if repeating else nullcontext():  # The outer block wants only the ends
-            output, last = (block.run(*args, **kwargs), []) if repeating else self._first_pass(inputs, args, kwargs)
+        self._inputs = [_kept_input(keep, tensor) for tensor in inputs]
+        if repeating:  # The block around this one wants only its inputs and outputs
+            with _kept_by(_forget, repeating=True):
+                output, last = block.run(*args, **kwargs), list[tuple]()
+        else:
+            output, last = self._first_pass(inputs, args, kwargs)
         for tensor in tensors_in(output):
             produce = keep(tensor)
             for slot, saved, version in last:
@@ -169,8 +186,9 @@ class Recomputation:
         def defer(tensor: Tensor) -> Callable[[], Tensor]:
             if type(tensor) is nn.Parameter:
                 return tensor.detach
-            self._slots.append((weakref.ref(slot := _Slot(self)), shape := tensor.shape))
-            (small if shape.numel() <= threshold else large).append((slot, tensor, tensor._version))
+            slot, shape, version = _Slot(self), tensor.shape, tensor._version
+            self._slots.append((weakref.ref(slot), shape, not (version or tensor.requires_grad)))
+            (small if shape.numel() <= threshold else large).append((slot, tensor, version))
             return slot
 
         self._arguments = with_tensors((args, kwargs), [torch.empty(0)] * len(inputs))
@@ -196,10 +214,11 @@ class Recomputation:
     def repeat(self) -> None:
         "Run the second pass, and fill the empty slots."
         block, slots, made = self._block, self._slots, 0
-        missing = {at for at, (reference, _) in enumerate(slots) if (slot := reference()) and slot.produce is None}
-        needed = max(missing) + 1 if self._expected is None else len(slots)
+        missing = {at for at, (reference, *_) in enumerate(slots) if (slot := reference()) and slot.produce is None}
+        # An operation may fill a new tensor after saving it, as RReLU does its noise. Two tensors on, it has finished.
+        stop = max(at + (3 if slots[at][2] else 1) for at in missing) if self._expected is None else math.inf
 
-        def keep(tensor: Tensor) -> None:
+        def fill(tensor: Tensor) -> None:
             nonlocal made
             if type(tensor) is nn.Parameter:
                 return
@@ -208,13 +227,13 @@ class Recomputation:
             if made in missing and (slot := slots[made][0]()):
                 slot.produce = _hold(block.label, tensor)
             made += 1
-            if made == needed and self._expected is None:
+            if made == stop:
                 raise _Done
 
-        args, kwargs = with_tensors(self._arguments, [self._input(*saved) for saved in self._inputs])
+        args, kwargs = with_tensors(self._arguments, [produce() for produce in self._inputs])
         with self._moment.revisited(block.moment()), block.observed_by(muted), suppress(_Done):
-            self._run_again(keep, args, kwargs)
-        if made != needed:
+            self._run_again(fill, args, kwargs)
+        if made != min(stop, len(slots)):
             raise NotRepeatable(block.label)
 
     def _run_again(self, keep: _Keeper, args: tuple, kwargs: dict) -> None:
@@ -227,12 +246,6 @@ class Recomputation:
                 raise NotRepeatable(self._block.label) from error
             if self._expected is not None and not all(map(nearly_equal, self._expected, _sample(output))):
                 raise NotRepeatable(self._block.label)
-
-    @staticmethod
-    def _input(produce: Callable[[], Tensor], requires_grad: bool, attributes: dict) -> Tensor:
-        tensor = produce().detach().requires_grad_(requires_grad)
-        vars(tensor).update(attributes)
-        return tensor
 
     def close(self) -> None:
         "Let go of everything, once no backward pass can come. A graph that the model keeps would otherwise pin it."

@@ -7,6 +7,7 @@ __all__ = ['NothingFits', 'Retry']
 
 # %% ../nbs/38_retry.ipynb #bf16b0bf
 import gc
+import math
 from collections.abc import Callable, Hashable
 from contextlib import nullcontext
 from typing import Any, NoReturn
@@ -50,6 +51,7 @@ class Retry:
         self.plan, self.failures, self.done = Plan(), 0, False
         self._undo: Undo | None = None
         self._first_error: BaseException | None = None
+        self.leanest = self.plan  # Of those that failed
         self._uncertain = 0
 
     def run(
@@ -69,8 +71,6 @@ class Retry:
                     return attempt()
             except Exception as caught:
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
-                    if self._undo is not None:
-                        self._undo.gradients.dropped.refill()
                     raise
                 error = caught
             raisers = hooks_that_raised(error, self._model)
@@ -83,6 +83,11 @@ class Retry:
                 self.planner.not_repeatable(error.label)
             else:
                 self._learn_from(error, started, raisers, make_room)
+
+    def before_backward(self) -> None:
+        "Free the zeroed gradients, if the plan needs their room."
+        if self._undo and self.planner and (self.plan.pieces > 1 or self.plan.need > self.planner.budget.room):
+            self._undo.gradients.drop_zeros()
 
     def finish(self) -> None:
         "Accept the running attempt: whatever happens next, it will not be undone."
@@ -109,8 +114,6 @@ class Retry:
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()
         self.plan = plan or self.plan
-        if self.plan.backs_off:
-            undo.gradients.drop_zeros()
 
     def _restore(self, error: BaseException) -> None:
         if self._undo is not None:
@@ -123,6 +126,7 @@ class Retry:
     ) -> None:
         self._first_error = self._first_error or error
         self.failures += 1
+        self.leanest = min(self.leanest, self.plan, key=lambda plan: plan.need if plan.backs_off else math.inf)
         self._uncertain += not started or classify(error, self.device) is Failure.PERHAPS_OUT_OF_MEMORY
         if self._uncertain > _UNCERTAIN_RETRIES:
             self._give_up()

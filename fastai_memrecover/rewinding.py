@@ -8,7 +8,9 @@ __all__ = ['BatchUndo', 'zero_grad_replaced']
 # %% ../nbs/46_rewinding.ipynb #bc948513
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from types import FunctionType
+from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.hook import Hook
@@ -23,21 +25,15 @@ from .repair import drop_graph, optimized_weights, optimizer_state, original_los
 from .undo import Habits, Undo
 
 # %% ../nbs/46_rewinding.ipynb #0d2b3838
-def _skip_connections(model: nn.Module) -> list[Hook]:
-    "The hooks through which the parts of `model` hand each other activations, as a U-Net's do."
-    held = (value for module in model.modules() for value in vars(module).values())
-    return [value for value in held if isinstance(value, Hook) and not value.detach]
-
-
 class BatchUndo(Undo):
     "An `Undo` for the batch that `learn` is about to run. The state of its loss function is covered too."
 
     def __init__(self, learn: Learner, device: torch.device, habits: Habits) -> None:
         loss = original_loss(learn)
         roots = [learn.model, *(each for each in (loss, getattr(loss, "func", None)) if isinstance(each, nn.Module))]
-        hooks = habits.inventory.memo.get(Hook) if habits.inventory else None
-        for hook in (hooks := _skip_connections(learn.model) if hooks is None else hooks):
-            hook.stored = None  # Or the last batch's activations would be kept through this one
+        for module in habits.inventory.modules if habits.inventory else learn.model.modules():
+            if type(module).__name__ == "UnetBlock" and isinstance(hook := vars(module).get("hook"), Hook):
+                hook.stored = None  # The last batch's skip connection, which the undo would keep through this one
         self._learn, self._xb, self._yb = learn, learn.xb, learn.yb
         helpers = (
             [loss] if hasattr(loss, "__dict__") and not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) else []
@@ -45,7 +41,6 @@ class BatchUndo(Undo):
         super().__init__(
             roots, optimized_weights(learn) if learn.training else None, (learn.xb, learn.yb), device, habits, helpers
         )
-        self.memo[Hook] = hooks
 
     def still_to_come(self) -> int:
         "With the optimizer's state, if its first step is yet to make that: an average for each kind of momentum."
@@ -69,8 +64,21 @@ class BatchUndo(Undo):
         return super().restore()
 
 
+class _ZeroGrad(NamedTuple):
+    "Stands in for `opt.zero_grad`. A copy of the optimizer gets fastai's own."
+
+    opt: Optimizer
+    zero: Callable[[list[Tensor]], None]
+
+    def __call__(self) -> None:
+        self.zero([weight for group in self.opt.param_lists for weight in group])
+
+    def __reduce_ex__(self, protocol: Any) -> tuple:
+        return partial, (Optimizer.zero_grad, self.opt)
+
+
 def zero_grad_replaced(learn: Learner, zero: Callable[[list[Tensor]], None]) -> AbstractContextManager:
     "Inside a block, make the `zero_grad` of fastai's own optimizer pass its weights to `zero`."
     if type(learn.opt) is not Optimizer or "zero_grad" in vars(learn.opt):
         return nullcontext()
-    return attributes_replaced(learn.opt, zero_grad=lambda: zero(optimized_weights(learn)))
+    return attributes_replaced(learn.opt, zero_grad=_ZeroGrad(learn.opt, zero))

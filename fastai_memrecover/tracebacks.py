@@ -9,7 +9,7 @@ __all__ = ['release', 'live_objects', 'release_all', 'current_shell']
 import gc
 import sys
 from collections.abc import Iterable
-from types import FunctionType, TracebackType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
 # %% ../nbs/11_tracebacks.ipynb #8667a3cb
@@ -24,6 +24,12 @@ def _stand_in(entry: TracebackType, following: TracebackType | None) -> Tracebac
     return TracebackType(following, FunctionType(code, namespace)().gi_frame, 0, line)
 
 
+def _is_our_wrapper(frame: FrameType) -> bool:
+    "IPython hides these because of a variable, which a stand-in would not have."
+    ours = frame.f_globals.get("__package__") == "fastai_memrecover"
+    return ours and "__tracebackhide__" in frame.f_code.co_varnames
+
+
 def _hollowed(traceback: TracebackType | None) -> TracebackType | None:
     "An equal traceback of stand-ins. Whoever holds an entry of the old one is left with that entry's frame alone."
     entries = []
@@ -33,7 +39,8 @@ def _hollowed(traceback: TracebackType | None) -> TracebackType | None:
     hollow = None
     for entry in reversed(entries):
         entry.tb_next = hollow
-        hollow = entry if _STAND_IN in entry.tb_frame.f_globals else _stand_in(entry, hollow)
+        if hollow is None or not _is_our_wrapper(entry.tb_frame):
+            hollow = entry if _STAND_IN in entry.tb_frame.f_globals else _stand_in(entry, hollow)
     return hollow
 
 # %% ../nbs/11_tracebacks.ipynb #253a888a

@@ -54,7 +54,7 @@ class Undo:
         self._moment, self._autocast = Moment(inventory.holdings, device), AutocastState(device)
         self._helpers = [(helper, ModuleState([helper])) for helper in helpers]
         self._logs, self.gradients = Logs(inventory.functions), Gradients(inventory.weights, habits.gradients)
-        watched = {"batch": tensors_in(batch), "model": inventory.large}
+        watched = {"batch": dict(enumerate(tensors_in(batch))), "model": inventory.large}
         self._watches = [Watch(each, habits.written[training, name]) for name, each in watched.items() if each]
 
     def still_to_come(self) -> int:

@@ -6,7 +6,7 @@
 __all__ = ['Watch']
 
 # %% ../nbs/61_watch.ipynb #9fb21685
-from collections.abc import Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
@@ -23,43 +23,44 @@ class Watch:
 
     def __init__(
         self,
-        tensors: Sequence[Tensor],
-        written: dict[int, bool],  # For each place in `tensors` that has been watched: has a pass changed it?
+        tensors: Mapping[int, Tensor],
+        written: dict[int, bool],  # For each key of `tensors` that has been watched: has a pass changed it?
     ) -> None:
         self._tensors, self._written = tensors, written
         self._copies: dict[int, Tensor] = {}
         self._versions = self._versions_now()
-        # The host may be full, and a precaution must not be what stops the fit.
-        if at_risk := [at for at, version in enumerate(self._versions) if version is None or written.get(at, True)]:
-            with suppress(RuntimeError, MemoryError):
-                self._copies = {at: tensors[at].detach().to("cpu", copy=True) for at in at_risk}
+        if at_risk := [key for key, version in self._versions.items() if version is None or written.get(key, True)]:
+            with suppress(RuntimeError, MemoryError):  # The host is full. A precaution must not be what stops the fit.
+                self._copies = {key: tensors[key].detach().to("cpu", copy=True) for key in at_risk}
 
-    def _versions_now(self) -> list[int | None]:
+    def _versions_now(self) -> dict[int, int | None]:
         with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors take a hundred times as long to answer
-            return [None if tensor.is_inference() else tensor._version for tensor in self._tensors]
+            return {key: None if tensor.is_inference() else tensor._version for key, tensor in self._tensors.items()}
 
     def _changed(self) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
-        changed = {at for at, copy in self._copies.items() if not _same_values(self._tensors[at], copy)}
+        changed = {key for key, copy in self._copies.items() if not _same_values(self._tensors[key], copy)}
         if (versions := self._versions_now()) != self._versions:
-            changed |= {at for at, version in enumerate(versions) if version != self._versions[at]}
+            changed |= {key for key, version in versions.items() if version != self._versions[key]}
         return changed
 
     def drop_copies(self) -> None:
         "As a last resort on the CPU, give up the copies of tensors that no pass has been seen to change."
-        for at in [at for at in self._copies if self._tensors[at].is_cpu and not self._written.setdefault(at, False)]:
-            del self._copies[at]
+        for key in [
+            key for key in self._copies if self._tensors[key].is_cpu and not self._written.setdefault(key, False)
+        ]:
+            del self._copies[key]
 
     def learn(self) -> None:
         "Note which tensors the pass has changed."
         changed = self._changed()
-        for at in changed.union(self._copies):
-            self._written[at] = self._written.get(at, False) or at in changed
+        for key in changed.union(self._copies):
+            self._written[key] = self._written.get(key, False) or key in changed
 
     def restore(self) -> bool:
         "Put the values back. Returns False if one has changed of which there is no copy."
         changed = self._changed()
         self._written.update(dict.fromkeys(changed, True))
-        for at in changed.intersection(self._copies):
-            self._tensors[at].data.copy_(self._copies[at])
+        for key in changed.intersection(self._copies):
+            self._tensors[key].data.copy_(self._copies[key])
         return changed.issubset(self._copies)

@@ -287,3 +287,9 @@ def test_a_message_gets_a_line_of_its_own_in_a_terminal(monkeypatch):
     header, message, *rows = map(shown, terminal.getvalue().split("\n")[:4])
     assert header.startswith("epoch") and [row[:2] for row in rows] == ["0 ", "1 "]
     assert [message] == [str(change) for change in backoff.history]
+
+
+def test_a_long_search_says_that_it_is_still_going(monkeypatch, capsys):
+    monkeypatch.setattr("fastai_memrecover.messages._PATIENCE", 0)
+    make_learner(lambda: Cramped(convnet(), lambda module: 2 if module.training else 99)).fit(1, cbs=OOMBackoff)
+    assert "Still out of memory in training batch 0: now trying splitting" in capsys.readouterr().out

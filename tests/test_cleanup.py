@@ -366,3 +366,13 @@ def test_free_memory_harms_nothing():
         assert "in generator" in traceback.format_exc()
     assert_same(learn, stock)
     assert next(suspended).sum() == 3 and local.sum() == 2 and open_blocks() == 0
+
+
+def test_a_freed_traceback_shows_the_frames_of_stock_fastai():
+    def frames(*cbs):
+        with pytest.raises(KeyboardInterrupt) as caught:
+            make_learner().fit(1, cbs=[FailOnce("after_loss", error=KeyboardInterrupt), *cbs])
+        steps = traceback.walk_tb(caught.value.__traceback__)
+        return [frame.f_code.co_name for frame, _ in steps if "__tracebackhide__" not in frame.f_locals]
+
+    assert frames(CleanUpUnhandledException, OOMBackoff) == frames()

@@ -137,7 +137,7 @@ SET_UPS = {
     "expert": expert,
     "accelerate": accelerate,
 }
-RECOVERING = "ours", "ours, to_fp16", "accelerate"
+RECOVERING = "ours", "accelerate"
 
 
 def default_limit(case, model):

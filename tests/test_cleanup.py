@@ -28,7 +28,7 @@ from torch import nn
 from fastai_memrecover import CleanUpUnhandledException, OOMBackoff, free_memory
 from fastai_memrecover.autocast import open_blocks
 
-from cards import out_of_memory
+from cards import FailOnce, out_of_memory
 from learners import assert_same, make_learner, mlp, vectors
 
 STAGES = ["fit", "epoch", "validate", "batch"]

@@ -102,7 +102,7 @@ def _sums(x: Tensor, dy: Tensor | None, centre: Tensor) -> Tensor:
     return sums.sum(0)
 
 
-class _Node(torch.autograd.Function):
+class _BatchNorm(torch.autograd.Function):
     "The place of a BatchNorm in the graph. Its results are left for `batch_norm` to fill."
 
     @staticmethod
@@ -130,7 +130,7 @@ def batch_norm(
 ) -> Tensor:
     "`F.batch_norm` in training mode, for a channels-last input."
     saved, (rows, columns, down, across) = weight.new_empty(2, x.size(1)), _sizes(x)
-    y = _Node.apply(x, weight, bias, saved, eps)  # First, as in torch: recomputing may stop once `x` is saved
+    y = _BatchNorm.apply(x, weight, bias, saved, eps)  # First, as in torch: recomputing may stop once `x` is saved
     sums = _sums(x, None, centre=x)  # Its first row
     _forward[down * across,](x, y, sums, weight, bias, saved, mean, variance, rows, columns, momentum, eps)
     return y

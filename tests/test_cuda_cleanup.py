@@ -36,6 +36,7 @@ def test_a_failure_without_the_callback_makes_way_for_the_next_model(capsys):
     def train(**kwargs):
         CONVNEXT._replace(bs=8).learner(batches=2, **kwargs).to_fp16(init_scale=1).fit(1)
 
+    reserved = torch.cuda.memory_reserved()  # cuDNN keeps the dropout state of an earlier test's RNN
     with limit_memory(5500):
         try:
             train(metrics=lambda pred, target: pred.typo)
@@ -46,7 +47,7 @@ def test_a_failure_without_the_callback_makes_way_for_the_next_model(capsys):
         train(cbs=CleanUpUnhandledException)
     assert int(capsys.readouterr().out.split("freed ")[1].split()[0].replace(",", "")) > 3000
     assert error.__traceback__ and free_memory() > 700
-    assert torch.cuda.memory_reserved() <= 4 * MIB
+    assert torch.cuda.memory_reserved() <= reserved + 4 * MIB
 
 
 def test_mixed_precision_learns_after_a_failure():

@@ -50,7 +50,7 @@ def test_in_the_interpreter():
 def test_on_a_gpu(shape, twice):
     assert (
         type(compare(fast_batchnorm.fast_forward, shape, torch.bfloat16, "cuda", twice).grad_fn).__name__
-        == "BatchNormBackward"
+        == "_BatchNormBackward"
     )
 
 

@@ -8,14 +8,12 @@ from functools import partial
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from accelerate.utils import find_executable_batch_size
 from fastai.vision.all import Callback, GradientAccumulation
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
 from fastai_memrecover.autocast import AutocastState
-from fastai_memrecover.device import MIB
 
 from cases import TUNED, WIDE
 from workloads import FUSED_ADAMW
@@ -88,7 +86,7 @@ def accumulating(case, model, prepare, **options):
     "The fastest of the largest power-of-two splits that fit."
     results = []
     for split in 2, 4, 8, 16, 32:
-        if len(results) == (2 if case.limit_mib else 1) or case.bs // split < 2:
+        if len(results) == case.splits_tried or case.bs // split < 2:
             break
         with suppress(torch.OutOfMemoryError):
             accumulate = GradientAccumulation(case.bs)
@@ -140,22 +138,8 @@ SET_UPS = {
 RECOVERING = "ours", "accelerate"
 
 
-def default_limit(case, model):
-    "Going by the peaks at two batch sizes under `to_fp16`, without cuDNN's trials."
-    peaks, others = [], torch.cuda.memory_allocated()
-    for bs in case.bs // 4, case.bs:
-        torch.cuda.reset_peak_memory_stats()
-        with torch.backends.cudnn.flags(enabled=True, benchmark=False):
-            run(case._replace(steps=1), model.cuda(), bs, fp16)
-        peaks.append((torch.cuda.max_memory_allocated() - others) / MIB)
-        collect()
-    model.cpu()
-    return round(np.interp(0.45, [0.25, 1], peaks))
-
-
 def compare(name, case, labels):
-    model, results = case.model(), {}
-    limit = case.limit_mib or default_limit(case, model)
+    model, results, limit = case.model(), {}, case.limit_mib
     torch._C._cuda_clearCublasWorkspaces()
     collect()
     with limit_memory(limit):

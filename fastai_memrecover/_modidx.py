@@ -715,6 +715,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                 'fastai_memrecover/rehearsal.py'),
                                              'fastai_memrecover.rehearsal._check_indices': ( 'rehearsal.html#_check_indices',
                                                                                              'fastai_memrecover/rehearsal.py'),
+                                             'fastai_memrecover.rehearsal._signature': ( 'rehearsal.html#_signature',
+                                                                                         'fastai_memrecover/rehearsal.py'),
                                              'fastai_memrecover.rehearsal.batch_size': ( 'rehearsal.html#batch_size',
                                                                                          'fastai_memrecover/rehearsal.py'),
                                              'fastai_memrecover.rehearsal.can_take_items': ( 'rehearsal.html#can_take_items',

@@ -9,6 +9,7 @@ __all__ = ['storages_in', 'uncompiled', 'Rehearsal', 'batch_size', 'can_take_ite
 import sys
 from collections.abc import Iterator, Mapping, MutableSequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,14 @@ def _check_indices(name: str, arguments: dict[str, Any]) -> None:
         raise IndexError(f"An index is out of range in {name}.")
 
 
+@cache
+def _signature(func: Any) -> tuple[str, list[str], list[str]]:
+    "An operation's name, the names of its arguments, and of those that it writes to."
+    arguments = func._schema.arguments
+    writes = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    return func.overloadpacket.__name__, [each.name for each in arguments], writes
+
+
 def storages_in(tree: Any) -> set[torch.UntypedStorage]:
     "The memory behind the dense tensors in `tree`. Views share theirs."
     return {tensor.untyped_storage() for tensor in tensors_in(tree) if tensor.layout is torch.strided}
@@ -67,14 +76,11 @@ class Rehearsal(TorchDispatchMode):
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        schema = func._schema
-        arguments = dict(zip((argument.name for argument in schema.arguments), args, strict=False)) | (kwargs or {})
-        _check_indices(func.overloadpacket.__name__, arguments)
-        written = [
-            arguments.get(each.name) for each in schema.arguments if each.alias_info and each.alias_info.is_write
-        ]
-        for tensor in tensors_in(written):
-            if storages_in(tensor) & self._storages:
+        name, parameters, writes = _signature(func)
+        arguments = dict(zip(parameters, args, strict=False)) | (kwargs or {})
+        _check_indices(name, arguments)
+        for tensor in tensors_in([arguments.get(each) for each in writes]) if writes else ():
+            if tensor.layout is torch.strided and tensor.untyped_storage() in self._storages:
                 self._overwritten.append((tensor.data, tensor.to("cpu", copy=True)))
         return func(*args, **(kwargs or {}))
 

@@ -20,11 +20,10 @@ import torch
 from torch import Tensor, nn
 
 from .draws import RandomState
-from .nested import tensors_in
+from .nested import CONSTANTS, tensors_in
 
 # %% ../nbs/13_state.ipynb #07466352
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"_buffers", "_parameters"}
-_CONSTANTS = frozenset({bool, int, float, str, type(None)})
 # Larger things are logs and tables, which would slow every batch.
 _LONGEST_SEARCHED, _LONGEST_COPIED, _LARGEST_COPIED = 64, 10_000, 2**22
 
@@ -74,7 +73,7 @@ class Holdings:
     def _note_module(self, attributes: dict[str, Any]) -> None:
         self.contents[id(attributes)] = attributes, attributes.copy()
         for name, value in attributes.items():
-            if name not in _BOOKKEEPING and type(value) not in _CONSTANTS:
+            if name not in _BOOKKEEPING and type(value) not in CONSTANTS:
                 self._note(value)
 
     def _note(self, value: Any) -> None:
@@ -102,7 +101,7 @@ class Holdings:
     def _note_items(self, items: Any) -> None:
         if len(items) <= _LONGEST_SEARCHED:
             for item in items:
-                if type(item) not in _CONSTANTS:
+                if type(item) not in CONSTANTS:
                     self._note(item)
 
 # %% ../nbs/13_state.ipynb #41a691d8

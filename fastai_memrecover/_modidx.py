@@ -970,6 +970,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin._FrozenProduct.forward': ( 'twin.html#_frozenproduct.forward',
                                                                                            'fastai_memrecover/twin.py'),
+                                        'fastai_memrecover.twin._as_function': ('twin.html#_as_function', 'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin._compiled_run': ('twin.html#_compiled_run', 'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin._frozen_linear': ('twin.html#_frozen_linear', 'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin._hand_over_gradient': ( 'twin.html#_hand_over_gradient',

@@ -53,6 +53,11 @@ def _compiled_run() -> Callable:
     return torch.compile(Autocast.run, mode="reduce-overhead")
 
 
+def _as_function(forward: Callable) -> Callable:
+    "torch 2.11 knows a function by its code, but any other `forward` by its address, so each fit would compile anew."
+    return lambda *args, **kwargs: forward(*args, **kwargs)
+
+
 class _Compiled(Autocast):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()
@@ -92,6 +97,8 @@ class Twin:
             if layer.weight in wanted:
                 self._forwards[layer] = functools.partial(_frozen_linear, layer, dtype)
                 wanted -= set(layer.parameters())
+        if compiled:
+            self._forwards = {module: _as_function(forward) for module, forward in self._forwards.items()}
         self._forwards[model] = (_Compiled if compiled else Autocast)(
             self._forwards.get(model, model.forward), model, dtype
         )

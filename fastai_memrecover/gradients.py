@@ -22,7 +22,7 @@ def are_zero(gradients: list[Tensor]) -> bool:
 
 
 def zero_gradients(weights: Iterable[Tensor]) -> None:
-    "What fastai's `zero_grad` does, in one kernel. The time saved pays for much of the undo."
+    "What fastai's `zero_grad` does, in one kernel."
     gradients = [
         grad.detach_() if grad.requires_grad else grad for weight in weights if (grad := weight.grad) is not None
     ]

@@ -6,7 +6,7 @@
 __all__ = ['InterruptDeferred']
 
 # %% ../nbs/18_interrupts.ipynb #627d21a0
-from _signal import SIGINT, getsignal, signal  # Those of `signal` take ten times as long, in every step
+from _signal import SIGINT, getsignal, signal  # Those of `signal` are slower, and this runs in every step
 from threading import current_thread, main_thread
 from typing import Any
 

@@ -22,7 +22,7 @@ def map_tensors(func: Callable[[Tensor], Any], tree: Any) -> Any:
     "Apply `func` to each tensor in `tree`. Containers in which something changes are copied."
     if isinstance(tree, Tensor):
         return func(tree)
-    if type(tree) in CONSTANTS:  # The checks below take twenty times as long
+    if type(tree) in CONSTANTS:  # The checks below are slow
         return tree
     if isinstance(tree, (tuple, MutableSequence)):
         items = [map_tensors(func, item) for item in tree]

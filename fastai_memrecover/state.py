@@ -35,7 +35,7 @@ def helper_attributes(value: Any) -> dict[str, Any] | None:
 
 
 class Lineup:
-    "Which objects some containers hold. Checking that again is ten times quicker than searching them."
+    "Which objects some containers hold. Checking that again is quicker than searching them."
 
     def __init__(self, containers: list[Any]) -> None:
         self._empty = [each for each in containers if not each]

@@ -136,7 +136,7 @@ class _Surveyor(Rehearsal):
             # Its gradient, its input's, and one more: a convolution's workspace, or a shortcut's gradient.
             extra = max(read, written) if "conv" in name else min(read, written)
             if name == "convolution" and result.element_size() < 4 and args[0].size(1) % 8 and args[0].size(1) > 8:
-                extra += read + written  # cuDNN pads both, and without room for that is ten times slower
+                extra += read + written  # cuDNN pads both, and without room for that is far slower
             in_place = not made or (name == "add" and taken & self._storages)  # A bias, unless it is watched
             call.working = max(call.working, 0 if in_place else read + written + extra)
             if made or func._schema.is_mutable:

@@ -34,7 +34,7 @@ class Watch:
                 self._copies = {key: tensors[key].detach().to("cpu", copy=True) for key in at_risk}
 
     def _versions_now(self) -> dict[int, int | None]:
-        with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors take a hundred times as long to answer
+        with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors are slow to answer
             return {key: None if tensor.is_inference() else tensor._version for key, tensor in self._tensors.items()}
 
     def _changed(self) -> set[int]:

@@ -37,7 +37,8 @@ class RunningStatistics:
         self._pieces: list[tuple[list[int], Tensor, Tensor]] = []
 
     def _count(self, norm: nn.Module, inputs: Any, output: Tensor) -> None:
-        self._values[norm] = output.numel() // output.shape[1]
+        with torch._C.DisableTorchFunctionSubclass():  # Reading its shape is no reason to fill a folded result
+            self._values[norm] = output.numel() // output.shape[1]
 
     @contextmanager
     def watching(self) -> Iterator[None]:

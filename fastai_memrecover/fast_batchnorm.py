@@ -13,24 +13,29 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .folding import filled_on_use
+
 # %% ../nbs/57_fast_batchnorm.ipynb #dc89ba20
 _LARGE = 2**25  # Values in the input
 
 
 @functools.cache
-def _kernels(device: torch.device) -> Callable | None:
+def _kernels(device: torch.device, dtype: torch.dtype) -> Callable | None:
     try:
-        from fastai_memrecover.kernels import batch_norm
+        from fastai_memrecover.kernels import start_batch_norm
 
-        x = torch.zeros(2, 16, 2, 2, dtype=torch.bfloat16, device=device).to(memory_format=torch.channels_last)
-        with torch.cuda.device(device):
-            ones = torch.ones(4, 16, device=device)
-            batch_norm(x, ones[0], ones[1], ones[2], ones[3], 0.1, 1e-5)
+        x = torch.zeros(2, 16, 2, 2, dtype=dtype, device=device).to(memory_format=torch.channels_last)
+        ones = torch.ones(4, 16, device=device)
+        start_batch_norm(x, ones[0], ones[1], ones[2], ones[3], 0.1, 1e-5)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Triton is missing, or cannot build for this machine
         return None
-    return batch_norm
+    return start_batch_norm
+
+
+def _is_worth_it(input: Tensor) -> bool:
+    return input.numel() >= _LARGE and input.is_cuda and input.element_size() == 2
 
 
 def is_plain_batchnorm(module: Any) -> bool:
@@ -43,7 +48,11 @@ def is_plain_batchnorm(module: Any) -> bool:
     )
 
 
-def fast_forward(norm: Any, input: Tensor) -> Tensor:
+def fast_forward(
+    norm: Any,
+    input: Tensor,
+    rectified: bool = False,  # Has its result been seen to go straight to an in-place ReLU, perhaps with a shortcut?
+) -> Tensor:
     "The `forward` of a plain BatchNorm. On small inputs it saves the Python around torch's kernels."
     # Something may be watching for `F.batch_norm`, and torch's own has the errors for a wrong shape.
     usual = norm.training and norm.momentum is not None and not torch.overrides.has_torch_function((input,))
@@ -52,13 +61,11 @@ def fast_forward(norm: Any, input: Tensor) -> Tensor:
     weights, buffers = norm._parameters, norm._buffers
     affine, running = (weights["weight"], weights["bias"]), (buffers["running_mean"], buffers["running_var"])
     buffers["num_batches_tracked"].add_(1)
-    if (
-        input.numel() >= _LARGE
-        and input.is_cuda
-        and input.dtype is torch.bfloat16  # cuDNN takes fp16, and is as fast
-        and input.is_contiguous(memory_format=torch.channels_last)
-        and (kernels := _kernels(input.device))
-    ):
-        with torch.cuda.device(input.device):
-            return kernels(input, *running, *affine, norm.momentum, norm.eps)
+    suits = _is_worth_it(input) and input.is_contiguous(memory_format=torch.channels_last)
+    if suits and (start := _kernels(input.device, input.dtype)):
+        result, fill = start(input, *running, *affine, norm.momentum, norm.eps)
+        if rectified and result.requires_grad:
+            return filled_on_use(result, fill)
+        fill(result)
+        return result
     return torch.batch_norm(input, *affine, *running, True, norm.momentum, norm.eps, torch._C._get_cudnn_enabled())

@@ -18,6 +18,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.nn.utils.parametrize import is_parametrized
 
 from .errors import Failure, classify
+from .folding import Uses
 from .hooks import forwards_wrapped, hook_keys, hooks_intercepted, muted, own_hooks
 from .nested import map_tensors
 from .rehearsal import Rehearsal, can_take_items, storages_in, two_items
@@ -43,6 +44,7 @@ class Flow(NamedTuple):
     outputs: Collection[str]  # The layers whose result goes through no other layer
     inner: Collection[str] = ()  # The modules that work only between layers: not on raw inputs, nor on results
     written: Collection[Tensor] = ()  # The weights that the forward pass changes
+    rectified: Collection[str] = ()  # The BatchNorms whose result goes straight to an in-place ReLU
 
     @classmethod
     def guessed(cls, model: nn.Module) -> "Flow":
@@ -59,6 +61,7 @@ class _Tracer(Rehearsal):
         self.layers: list[str] = []  # One for each call
         self.consumed: set[int] = set()
         self.calls: list[tuple[str, frozenset[int]]] = []
+        self._uses = Uses()
 
     def _tags_of(self, tree: Any) -> frozenset[int]:
         return frozenset().union(*(self._tags.get(storage, ()) for storage in storages_in(tree)))
@@ -66,6 +69,7 @@ class _Tracer(Rehearsal):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._tags.update(dict.fromkeys(storages_in(result), self._tags_of((args, kwargs))))
+        self._uses.note(func, args, kwargs)
         return result
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,12 +79,14 @@ class _Tracer(Rehearsal):
             self.consumed |= tags
             self._tags.update(dict.fromkeys(storages_in(output), frozenset([len(self.layers)])))
             self.layers.append(name)
+        elif isinstance(module, nn.BatchNorm2d):
+            self._uses.follow(name, output)
         return output
 
     def flow(self) -> Flow:
         outputs = {name for index, name in enumerate(self.layers) if index not in self.consumed}
         outer = {name for name, tags in self.calls if not tags or not tags <= self.consumed}
-        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written())
+        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written(), self._uses.rectified())
 
 
 def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device) -> Flow:

@@ -90,7 +90,9 @@ class Twin:
         self._forwards: dict[nn.Module, Callable] = {m: pinned_forward(m, precision) for m, precision in pinned.items()}
         if channels_last and not compiled:
             self._forwards |= {
-                m: functools.partial(fast_forward, m) for m in filter(is_plain_batchnorm, model.modules())
+                module: functools.partial(fast_forward, module, rectified=name in flow.rectified)
+                for name, module in model.named_modules()
+                if is_plain_batchnorm(module)
             }
         wanted = set(halved)
         for layer in filter(_is_large_and_frozen, model.modules()):

@@ -6,6 +6,8 @@
 __all__ = ['EarlyCopy']
 
 # %% ../nbs/55_readback.ipynb #7d91be7a
+import weakref
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -15,7 +17,7 @@ class EarlyCopy:
     "A copy of `tensor` on its way to the host."
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version, self._copy = tensor, tensor._version, tensor
+        self._tensor, self._version = weakref.ref(tensor), tensor._version  # It would pin the graph of a failed pass
         self._arrived: torch.cuda.Event | None = None
         if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
             self._copy = tensor.detach().to("cpu", non_blocking=True)
@@ -23,7 +25,7 @@ class EarlyCopy:
 
     def standing_for(self, tensor: Tensor) -> Tensor:
         "The copy if `tensor` is the original and has not changed, else `tensor`."
-        if self._arrived is None or tensor is not self._tensor or tensor._version != self._version:
+        if self._arrived is None or tensor is not self._tensor() or tensor._version != self._version:
             return tensor
         self._arrived.synchronize()
         return self._copy

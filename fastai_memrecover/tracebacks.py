@@ -9,6 +9,7 @@ __all__ = ['release', 'live_objects', 'release_all', 'current_shell']
 import gc
 import sys
 from collections.abc import Iterable
+from traceback import walk_tb
 from types import FrameType, FunctionType, TracebackType
 from typing import Any
 
@@ -56,9 +57,19 @@ def _related(error: BaseException) -> list[BaseException]:
     return list(found.values())
 
 
+def _flush_autograd() -> None:
+    "A backward pass that fails on the caller's thread leaves its graph in a queue, until the next one drains that."
+    import torch
+
+    with torch.inference_mode(False):
+        torch.zeros((), device="cpu", requires_grad=True).backward()
+
+
 def release(error: BaseException) -> None:
-    "Make `error` and its chain let go of their frames."
+    "Make `error` and its chain let go of their frames, and of a backward pass that they ended."
     for related in _related(error):
+        if any(frame.f_code.co_name == "_engine_run_backward" for frame, _ in walk_tb(related.__traceback__)):
+            _flush_autograd()
         related.with_traceback(_hollowed(related.__traceback__))
         if isinstance(related, AttributeError):
             related.obj = None

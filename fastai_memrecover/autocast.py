@@ -8,6 +8,7 @@ __all__ = ['open_blocks', 'AutocastState', 'close_leaks']
 # %% ../nbs/14_autocast.ipynb #b216dcdb
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 
 import torch
 
@@ -18,14 +19,19 @@ def open_blocks() -> int:
     return torch.autocast_decrement_nesting()
 
 
+@cache
+def _kinds(device: torch.device) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(("cpu", "cuda", device.type)))
+
+
 class AutocastState:
     "The autocast settings for the CPU and `device`, as they are now."
 
     def __init__(self, device: torch.device) -> None:
         self._blocks, self._cache = open_blocks(), torch.is_autocast_cache_enabled()
-        self.settings = tuple(
-            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
-            for kind in dict.fromkeys(("cpu", "cuda", device.type))
+        kinds = _kinds(device)
+        self.settings = (
+            *zip(kinds, map(torch.is_autocast_enabled, kinds), map(torch.get_autocast_dtype, kinds), strict=True),
         )
 
     def restore(self) -> None:

@@ -44,7 +44,7 @@ class OOMBackoff(LocalBatches):
             raise TypeError(f"exact must be True or False, not {exact!r}.")
         super().__init__(exact=exact)
         self._planners: dict[Hashable, Planner] = {}
-        self._habits, self._loader_habits, self._announcer = Habits(), Habits(), Announcer()
+        self._habits, self._announcer = Habits(), Announcer()
         self._retry: Retry | None = None
         self._loss_scope: ExitStack | None = None
         self._loop_scope: ExitStack | None = None  # Until the loop over batches first runs short
@@ -68,12 +68,12 @@ class OOMBackoff(LocalBatches):
                     self._run_short()
                 run()
         finally:
-            self._loop_scope, self._habits.inventory, self._loader_habits.inventory = outer, None, None
+            self._loop_scope, self._habits.inventory = outer, None
 
     def _transform(self, steps: BatchTransforms, index: int, batch: Any) -> Any:
         device = steps.device or torch.device("cpu")
-        retry = Retry(steps, (batch,), device, self._planners, self.option("exact", False), has_loss=False)
-        remember = partial(Undo, [steps], None, batch, device, self._loader_habits)
+        retry = Retry(steps, (batch,), device, self._planners, self._is_exact, has_loss=False)
+        remember = partial(Undo, batch, device, self._habits.written[self.learn.training, "loaded"])
         return self._run(retry, f"{self._phase()} transforms", index, lambda: steps(batch), remember)
 
     def around_set_device(self, move: Callable, batch: Any) -> Any:
@@ -89,9 +89,8 @@ class OOMBackoff(LocalBatches):
         __tracebackhide__ = True
         learn, outer = self.learn, (self._retry, self._loss_scope)
         learn.pred = None  # The last batch's, which fastai keeps until this one's is made
-        retry = self._retry = Retry(
-            learn.model, learn.xb, device_of(learn.model), self._planners, self.option("exact", False)
-        )
+        retry = Retry(learn.model, learn.xb, device_of(learn.model), self._planners, self._is_exact)
+        self._retry, self._loss_scope = retry, None
 
         def attempt() -> None:
             __tracebackhide__ = True
@@ -100,8 +99,10 @@ class OOMBackoff(LocalBatches):
                     learn,
                     f"Still out of memory in {self._phase()} batch {learn.iter}: now trying {retry.plan.summary}.",
                 )
-            with ExitStack() as self._loss_scope:
+            try:
                 run()
+            finally:
+                self._leave_loss()
 
         try:
             with zero_grad_replaced(learn, zero_gradients):
@@ -115,15 +116,20 @@ class OOMBackoff(LocalBatches):
 
     def after_pred(self) -> None:
         "Follow the plan for the loss."
-        if self._retry and self._retry.plan.loss and self._loss_scope is not None:
+        if self._retry and self._retry.plan.loss and self._loss_scope is None:
+            self._loss_scope = ExitStack()
             self._loss_scope.enter_context(LossInPieces(self._retry.plan.loss))
+
+    def _leave_loss(self) -> None:
+        if self._loss_scope is not None:
+            self._loss_scope.close()
+            self._loss_scope = None
 
     def around_backward(self, backward: Callable) -> None:
         "Follow the plan for the backward pass."
         __tracebackhide__ = True
         learn = self.learn
-        if self._loss_scope is not None:
-            self._loss_scope.close()
+        self._leave_loss()
         if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
             self.after_backward()  # Such a hook may take a step, which could not be undone
         if self._retry:
@@ -136,6 +142,9 @@ class OOMBackoff(LocalBatches):
         "The gradients are complete, so there is no going back."
         if self._retry:
             self._finish(self._retry, self._phase(), self.learn.iter)
+
+    def _is_exact(self) -> bool:
+        return self.option("exact", False)
 
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"

@@ -9,26 +9,45 @@ __all__ = ['RandomState']
 import ctypes
 import pickle
 import random
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 # %% ../nbs/65_draws.ipynb #c7835377
-_TWISTER_BYTES = 625 * 4  # The key, and the position in it
-_last_seen: dict[bytes, Any] = {}
+class _Twister:
+    "A Mersenne Twister at `address`, which is asked for its state only when it has moved."
+
+    def __init__(self, address: int, get_state: Callable[[], Any]) -> None:
+        self._memory, self._get_state = (ctypes.c_char * 625 * 4).from_address(address), get_state  # Key and position
+        self._seen: tuple[bytes, Any] = b"", None
+
+    def state(self) -> Any:
+        if (memory := bytes(self._memory)) != self._seen[0]:
+            self._seen = memory, self._get_state()
+        return self._seen[1]
+
+
+_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
+_pythons_twister = _Twister(id(_PYTHONS) + object.__basicsize__, _PYTHONS.getstate)
+_ask_numpy = partial(np.random.get_state, legacy=False)
+
+
+@lru_cache(1)
+def _numpys_twister(generator: Any) -> _Twister | None:
+    return _Twister(generator.ctypes.state_address, _ask_numpy) if type(generator) is np.random.MT19937 else None
+
+
+def _python_state() -> tuple:
+    "Both libraries keep a spare normal number elsewhere, and use it up without moving the generator."
+    return *_pythons_twister.state()[:2], _PYTHONS.gauss_next
 
 
 def _numpy_state() -> Any:
-    generator: Any = np.random.mtrand.get_bit_generator()
-    if type(generator) is not np.random.MT19937:
-        return np.random.get_state(legacy=False)
-    memory = ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
-    # A spare normal number is kept elsewhere, and is used up without moving the generator.
-    if (state := _last_seen.get(memory)) is None or state["has_gauss"]:
-        _last_seen.clear()
-        state = _last_seen[memory] = np.random.get_state(legacy=False)
-    return state
+    twister = _numpys_twister(np.random.mtrand.get_bit_generator())
+    return _ask_numpy() if twister is None or (state := twister.state())["has_gauss"] else state
 
 # %% ../nbs/65_draws.ipynb #22c1f6bc
 class RandomState:
@@ -36,7 +55,7 @@ class RandomState:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._python, self._numpy = random.getstate(), _numpy_state()
+        self._python, self._numpy = _python_state(), _numpy_state()
         self._torch = [torch.get_rng_state()]
         if device.type != "cpu":
             self._torch.append(torch.get_device_module(device).get_rng_state(device))
@@ -46,7 +65,7 @@ class RandomState:
         random.setstate(self._python)
         if _numpy_state() is not self._numpy:
             np.random.set_state(self._numpy)
-            _last_seen.clear()
+            _numpys_twister.cache_clear()
         torch.set_rng_state(self._torch[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)

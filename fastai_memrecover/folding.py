@@ -27,7 +27,8 @@ class Uses:
 
     def follow(self, name: str, result: Any) -> None:
         "Start on the `result` of a call of the module `name`."
-        self._by_call.append((name, uses := []))
+        uses: list[str] = []
+        self._by_call.append((name, uses))
         self._by_storage.update(dict.fromkeys(storages_in(result), uses))
 
     def note(self, func: Any, args: tuple, kwargs: dict | None) -> None:

@@ -17,18 +17,21 @@ from typing import Any
 from torch import nn
 
 # %% ../nbs/20_hooks.ipynb #cb51a0a4
-@contextmanager
-def attributes_replaced(owner: Any, **values: Any) -> Iterator[None]:
-    "Give `owner` these attributes inside this block."
-    attributes = vars(owner)
-    own = {name: attributes[name] for name in values if name in attributes}
-    try:
-        attributes.update(values)
-        yield
-    finally:
-        for name in values:
-            attributes.pop(name, None)
-        attributes.update(own)
+class attributes_replaced:
+    "Give `owner` these attributes inside a block. A class, since a generator would slow every batch."
+
+    def __init__(self, owner: Any, **values: Any) -> None:
+        self._attributes, self._values = vars(owner), values
+
+    def __enter__(self) -> None:
+        self._own = {name: self._attributes[name] for name in self._values if name in self._attributes}
+        self._attributes.update(self._values)
+
+    def __exit__(self, *_: Any) -> None:
+        self._attributes.update(self._own)
+        for name in self._values:
+            if name not in self._own:
+                self._attributes.pop(name, None)
 
 
 def set_forwards(forwards: Mapping[nn.Module, Callable | None]) -> None:

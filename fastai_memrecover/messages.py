@@ -63,7 +63,7 @@ def nothing_fits(phase: str, batch: int, retry: Retry) -> str:
     lines = [
         f"Out of memory: {phase} batch {batch}, of shape {shapes}, does not fit in {space}, {tried}.",
         "Try smaller inputs, a smaller batch or model, or HalfPrecision.",
-        "Without exact=True, the batch could also be split where that changes BatchNorm or dropout." * retry.exact,
+        "Without exact=True, the batch could also be split where that changes BatchNorm or dropout." * retry.exact(),
         f"Measuring the model raised {retry.planner.obstacle}" if retry.planner and retry.planner.obstacle else "",
         _holders(retry.device),
     ]
@@ -104,7 +104,7 @@ class Announcer:
     def is_overdue(self, failures: int) -> bool:
         "Whether a search that has had `failures` has been silent for so long that it looks like a hang."
         overdue = failures > 1 and time.monotonic() - self._quiet_since > _PATIENCE
-        if overdue or failures == 1:
+        if overdue or failures <= 1:
             self._quiet_since = time.monotonic()
         return overdue
 

@@ -10,6 +10,7 @@ import copy
 import dataclasses
 import operator
 from collections.abc import Callable, Iterable, MutableMapping, MutableSequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -37,22 +38,29 @@ def map_tensors(func: Callable[[Tensor], Any], tree: Any) -> Any:
 
 
 def _map_fields(func: Callable[[Tensor], Any], tree: Any, fields: dict, assign: Callable[..., None]) -> Any:
-    changed = {key: new for key, old in fields.items() if (new := map_tensors(func, old)) is not old}
+    mapped = {key: map_tensors(func, value) for key, value in fields.items()}
+    changed = {key: value for key, value in mapped.items() if value is not fields[key]}
     result = copy.copy(tree) if changed else tree
     for key, value in changed.items():
         assign(result, key, value)
     return result
 
 
+def _collect(found: list[Tensor], tensor: Tensor) -> Tensor:
+    found.append(tensor)
+    return tensor
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     "The tensors in `tree`, in a fixed order."
-    found = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(collect, tree)
+    if isinstance(tree, Tensor):
+        return [tree]
+    if type(tree) in CONSTANTS:
+        return []
+    if type(tree) in (tuple, list, dict):  # The usual cases, without the cost of rebuilding
+        return [tensor for item in (tree.values() if type(tree) is dict else tree) for tensor in tensors_in(item)]
+    found: list[Tensor] = []
+    map_tensors(partial(_collect, found), tree)
     return found
 
 

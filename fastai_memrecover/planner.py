@@ -133,9 +133,6 @@ class Planner:
     @contextmanager
     def following(self, plan: Plan, model: nn.Module, memo: dict) -> Iterator[None]:
         "Make the next call of `model` in this block follow `plan`. Its backward pass belongs in the block too."
-        if not plan.regions:
-            yield
-            return
         observers, verify = frozenset(self._observers()), plan.regions not in self._verified
         if (key := (self, plan.regions, observers, verify)) not in memo:
             memo[key] = Follower(model, plan.regions, self._device, observers, self._layouts, verify)

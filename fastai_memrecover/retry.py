@@ -9,7 +9,6 @@ __all__ = ['NothingFits', 'Retry']
 import gc
 import math
 from collections.abc import Callable, Hashable
-from contextlib import nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +24,7 @@ from .tracebacks import release
 from .undo import Undo
 
 # %% ../nbs/38_retry.ipynb #dbabf8ca
+_AS_USUAL = Plan()
 _UNCERTAIN_RETRIES = 4  # After errors that may not be about memory, while planning, and with no plan left
 
 
@@ -41,14 +41,13 @@ class Retry:
         inputs: tuple,
         device: torch.device,
         planners: dict[Hashable, Planner],  # By kind of work. One is added at the first failure.
-        exact: bool,
+        exact: Callable[[], bool],  # Asked only when a plan is needed
         has_loss: bool = True,  # Is a loss computed on the model's output?
     ) -> None:
         self._has_loss = has_loss
         self._model, self.inputs, self.device, self._planners, self.exact = model, inputs, device, planners, exact
         self.planner: Planner | None = None
-        self._memo: dict = {}
-        self.plan, self.failures, self.done = Plan(), 0, False
+        self.plan, self.failures, self.done = _AS_USUAL, 0, False
         self._undo: Undo | None = None
         self._first_error: BaseException | None = None
         self.leanest = self.plan  # Of those that failed
@@ -65,9 +64,13 @@ class Retry:
         while True:
             started = False
             try:
-                self._prepare(remember)
+                undo = self._undo = self._undo or remember()
+                if self._planners:
+                    self._choose_plan(undo)
                 started = True
-                with self.planner.following(self.plan, self._model, self._memo) if self.planner else nullcontext():
+                if not (self.planner and self.plan.regions):
+                    return attempt()
+                with self.planner.following(self.plan, self._model, undo.memo):
                     return attempt()
             except Exception as caught:
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
@@ -97,15 +100,12 @@ class Retry:
         if self.planner:
             self.planner.succeeded(self.plan)
 
-    def _prepare(self, remember: Callable[[], Undo]) -> None:
-        undo = self._undo = self._undo or remember()
-        self._memo = undo.memo
-        if self._planners and self.planner is None:
-            self.planner = self._planners.get(kind_of_work(self._model, self.device, self._memo))
+    def _choose_plan(self, undo: Undo) -> None:
+        self.planner = self.planner or self._planners.get(kind_of_work(self._model, self.device, undo.memo))
         if self.planner is None:
             return
         free = room(self.device) - undo.still_to_come()
-        plan = self.planner.choose(self._model, self.inputs, free, self.exact)
+        plan = self.planner.choose(self._model, self.inputs, free, self.exact())
         if self.planner.take_rehearsed():
             undo.restore()
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
@@ -133,7 +133,7 @@ class Retry:
         if self.failures == 1 and make_room():
             return
         if self.planner is None:
-            kind = kind_of_work(self._model, self.device, self._memo)
+            kind = kind_of_work(self._model, self.device, memo={})
             self.planner = self._planners.setdefault(kind, Planner(self.device, self._has_loss))
         self.planner.failed(self.plan if started else None, raisers)
 

@@ -6,7 +6,7 @@
 __all__ = ['BatchUndo', 'zero_grad_replaced']
 
 # %% ../nbs/46_rewinding.ipynb #bc948513
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FunctionType
@@ -22,25 +22,26 @@ from torch.nn.parameter import is_lazy
 
 from .hooks import attributes_replaced
 from .repair import drop_graph, optimized_weights, optimizer_state, original_loss
-from .undo import Habits, Undo
+from .undo import Habits, ModelUndo
 
 # %% ../nbs/46_rewinding.ipynb #0d2b3838
-class BatchUndo(Undo):
-    "An `Undo` for the batch that `learn` is about to run. The state of its loss function is covered too."
+def _drop_skip_connections(modules: Iterable[nn.Module]) -> None:
+    "A U-Net holds the last batch's, which an undo would keep through this one."
+    for module in modules:
+        if type(module).__name__ == "UnetBlock" and isinstance(hook := vars(module).get("hook"), Hook):
+            hook.stored = None
+
+
+class BatchUndo(ModelUndo):
+    "An undo for the batch that `learn` is about to run. The state of its loss function is covered too."
 
     def __init__(self, learn: Learner, device: torch.device, habits: Habits) -> None:
-        loss = original_loss(learn)
+        loss, weights = original_loss(learn), optimized_weights(learn) if learn.training else None
         roots = [learn.model, *(each for each in (loss, getattr(loss, "func", None)) if isinstance(each, nn.Module))]
-        for module in habits.inventory.modules if habits.inventory else learn.model.modules():
-            if type(module).__name__ == "UnetBlock" and isinstance(hook := vars(module).get("hook"), Hook):
-                hook.stored = None  # The last batch's skip connection, which the undo would keep through this one
+        _drop_skip_connections(habits.inventory.modules if habits.inventory else learn.model.modules())
         self._learn, self._xb, self._yb = learn, learn.xb, learn.yb
-        helpers = (
-            [loss] if hasattr(loss, "__dict__") and not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) else []
-        )
-        super().__init__(
-            roots, optimized_weights(learn) if learn.training else None, (learn.xb, learn.yb), device, habits, helpers
-        )
+        keeps_state = not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) and hasattr(loss, "__dict__")
+        super().__init__(roots, weights, (learn.xb, learn.yb), device, habits, loss if keeps_state else None)
 
     def still_to_come(self) -> int:
         "With the optimizer's state, if its first step is yet to make that: an average for each kind of momentum."

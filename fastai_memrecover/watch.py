@@ -8,14 +8,23 @@ __all__ = ['Watch']
 # %% ../nbs/61_watch.ipynb #9fb21685
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import compress
+from operator import attrgetter, ne
 
 import torch
 from torch import Tensor
 
 # %% ../nbs/61_watch.ipynb #85eeff06
+_version = attrgetter("_version")
+
+
 def _same_values(tensor: Tensor, copy: Tensor) -> bool:
     "A NaN counts as a change, which costs only a needless copy."
-    return tensor.layout is not torch.strided or torch.equal(tensor.detach().cpu(), copy)
+    if tensor.layout is not torch.strided:
+        return True
+    with suppress(torch.OutOfMemoryError):  # Fresh memory on the host takes longer to get than the comparison
+        return torch.equal(tensor.detach(), copy.to(tensor.device))
+    return torch.equal(tensor.detach().cpu(), copy)
 
 
 class Watch:
@@ -29,19 +38,23 @@ class Watch:
         self._tensors, self._written = tensors, written
         self._copies: dict[int, Tensor] = {}
         self._versions = self._versions_now()
-        if at_risk := [key for key, version in self._versions.items() if version is None or written.get(key, True)]:
+        pairs = zip(tensors, self._versions, strict=True)
+        if at_risk := [key for key, version in pairs if version is None or written.get(key, True)]:
             with suppress(RuntimeError, MemoryError):  # The host is full. A precaution must not be what stops the fit.
                 self._copies = {key: tensors[key].detach().to("cpu", copy=True) for key in at_risk}
 
-    def _versions_now(self) -> dict[int, int | None]:
+    def _versions_now(self) -> list[int | None]:
         with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors are slow to answer
-            return {key: None if tensor.is_inference() else tensor._version for key, tensor in self._tensors.items()}
+            try:
+                return list(map(_version, self._tensors.values()))
+            except RuntimeError:  # Inference mode keeps none
+                return [None if tensor.is_inference() else tensor._version for tensor in self._tensors.values()]
 
     def _changed(self) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
         changed = {key for key, copy in self._copies.items() if not _same_values(self._tensors[key], copy)}
         if (versions := self._versions_now()) != self._versions:
-            changed |= {key for key, version in versions.items() if version != self._versions[key]}
+            changed.update(compress(self._tensors, map(ne, versions, self._versions)))
         return changed
 
     def drop_copies(self) -> None:
@@ -53,6 +66,8 @@ class Watch:
 
     def learn(self) -> None:
         "Note which tensors the pass has changed."
+        if not self._copies and self._versions_now() == self._versions:
+            return
         changed = self._changed()
         for key in changed.union(self._copies):
             self._written[key] = self._written.get(key, False) or key in changed

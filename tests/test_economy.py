@@ -81,7 +81,7 @@ def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():
     learn = make_learner(mlp, vectors, items=(160, 160))
     with mock.patch.object(inventory, "Holdings", wraps=inventory.Holdings) as searches:
         learn.fit(1, cbs=OOMBackoff)
-    assert searches.call_count == 4  # The model and the loader's transforms, for training and for validation
+    assert searches.call_count == 2  # For training and for validation
 
 
 @pytest.mark.parametrize(

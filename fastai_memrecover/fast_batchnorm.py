@@ -64,7 +64,7 @@ def fast_forward(
     suits = _is_worth_it(input) and input.is_contiguous(memory_format=torch.channels_last)
     if suits and (start := _kernels(input.device, input.dtype)):
         result, fill = start(input, *running, *affine, norm.momentum, norm.eps)
-        if rectified and result.requires_grad:
+        if rectified:
             return filled_on_use(result, fill)
         fill(result)
         return result

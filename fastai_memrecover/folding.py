@@ -132,4 +132,7 @@ class _Empty(Tensor):
 
 def filled_on_use(y: Tensor, fill: Callable) -> Tensor:
     "`y`, which is empty until it is first used. Then `fill` gets it, with what can be folded into it."
-    return _Empty.of(y, _Owed(fill))
+    if y.requires_grad and torch._C._is_torch_function_enabled():
+        return _Empty.of(y, _Owed(fill))
+    fill(y)
+    return y

@@ -237,7 +237,13 @@ class Recomputation:
             raise NotRepeatable(block.label)
 
     def _run_again(self, keep: _Keeper, args: tuple, kwargs: dict) -> None:
-        with torch.enable_grad(), self._autocast.applied(), _kept_by(keep, repeating=True):
+        # The backward pass of a tensor subclass, such as the result of fastai's losses, turns all subclasses off.
+        with (
+            torch._C._EnableTorchFunction(),
+            torch.enable_grad(),
+            self._autocast.applied(),
+            _kept_by(keep, repeating=True),
+        ):
             try:
                 output = self._block.run(*args, **kwargs)
             except Exception as error:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.callback.hook import Hook
+from fastai.torch_core import TensorBase
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
@@ -132,6 +133,12 @@ def test_folding_changes_no_bit(fills, name, twice):
     torch.testing.assert_close(ours, results(fast_forward, *arguments), rtol=0, atol=0, equal_nan=True)
 
 
+def test_nothing_is_left_empty_while_tensor_subclasses_are_turned_off(fills):
+    with torch._C.DisableTorchFunctionSubclass():
+        fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
+    assert fills == [PLAIN]
+
+
 def test_an_overflow_gets_through_a_folded_relu(fills):
     x = images(3, 16, 5, 5)
     x[1, 2, 3, 4] = torch.inf
@@ -222,12 +229,13 @@ def test_a_second_pass_may_fold_what_the_first_did_not(fills, peeking, inner):
         with Follower(body, regions, DEVICE, observers, {}, verify=False).next_call():
             with torch.autocast(DEVICE.type, torch.float16):
                 output = body(images(8, 3, 8, 8))
-            output.float().square().mean().backward()
+            TensorBase(output).float().square().mean().backward()  # As fastai's losses do, this turns subclasses off
         assert all(hook.stored < 0 for hook in hooks)
         return [weight.grad for weight in body.parameters()], body.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        torch.testing.assert_close(gradients([Region(Span("", 0, 3), inner=inner)]), gradients([]), rtol=0, atol=0)
+        torch.testing.assert_close(gradients([]), gradients([Region(Span("", 0, 3), inner=inner)]), rtol=0, atol=0)
+    assert fills.count(RELU) >= 3 * 4 - 2 * peeking  # Four BatchNorms, in three passes or more
 
 
 def test_the_pieces_of_a_split_batch_are_folded_too(fills):

@@ -2,12 +2,14 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from fastai.callback.all import Callback, GradientAccumulation, hook_output
-from fastai.layers import ConvLayer
+from fastai.layers import ConvLayer, Lambda
+from fastai.losses import CrossEntropyLossFlat
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
@@ -160,3 +162,19 @@ def test_a_copy_of_the_optimizer_taken_in_a_batch_is_independent(kind, duplicate
     intact = []
     make_learner(mlp, vectors, dtype=torch.float32).fit(1, cbs=[kind, Callback(before_step=meddle)])
     assert intact == [True] * 3
+
+
+def test_a_second_pass_sees_tensor_subclasses_as_the_first_did():
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            result = super().__torch_function__(func, types, args, kwargs).as_subclass(torch.Tensor)
+            return 2 * result if func is torch.sin else result
+
+    def model(failing):
+        inner = Lambda(lambda x: torch.sin(x.as_subclass(Doubling)))
+        return Cramped(nn.Sequential(nn.Linear(6, 8), inner, nn.Linear(8, 3)), lambda _: 4 if failing else 99)
+
+    check_with_failures(
+        lambda failing: make_learner(partial(model, failing), vectors, loss_func=CrossEntropyLossFlat())
+    )

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .autocast import AutocastState
-from .host import HostCopy
+from .host import Overwritable
 
 # %% ../nbs/27_losses.ipynb #c1648e97
 class LossPlan(IntEnum):
@@ -44,7 +44,7 @@ class _UnreducedLoss(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, input: Tensor, target: Tensor, loss: Callable, on_host: bool) -> Tensor:
         context.loss, context.autocast = loss, AutocastState(input.device)
-        context.copy = HostCopy(input.contiguous()) if on_host and context.needs_input_grad[0] else None
+        context.copy = Overwritable(input.contiguous()) if on_host and context.needs_input_grad[0] else None
         context.save_for_backward(None if context.copy else input, target)
         return torch.cat([loss(*piece) for piece in zip(input.chunk(_PIECES), target.chunk(_PIECES), strict=True)])
 
@@ -57,7 +57,7 @@ class _UnreducedLoss(torch.autograd.Function):
             with context.autocast.applied():
                 values = context.loss(input, target)
             return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None
-        input, result = [context.copy.bring_back()] * 2 if context.copy else (input, torch.empty_like(input))
+        input, result = [context.copy.take()] * 2 if context.copy else (input, torch.empty_like(input))
         if not torch._C._autograd._get_current_graph_task_keep_graph():  # As autograd does with what it has saved
             context.copy = None
         for rows, targets, weights, out in zip(

@@ -55,20 +55,33 @@ def test_a_loss_that_does_not_fit_is_recovered_exactly():
     assert "loss in pieces" in learn.oom_backoff.history[0].plan and card.failures <= 3
 
 
-def test_a_prediction_on_the_host_holds_no_memory_during_the_backward_pass_and_comes_back(monkeypatch):
+@pytest.mark.parametrize("held", [False, True])
+def test_a_prediction_on_the_host_lends_its_memory_to_its_gradient_and_comes_back(monkeypatch, held):
     class Watch(Callback):
         def after_pred(self):
-            self.values, self.memory = self.pred.detach().clone(), weakref.ref(self.pred.untyped_storage())
-            self.pred.register_hook(lambda _: freed.append(self.memory() is None)) if self.training else None
+            self.values, memory = self.pred.detach().clone(), weakref.ref(self.pred.untyped_storage())
+            self.kept = self.pred.detach() if held else self.values
+            if self.training:
+                self.pred.register_hook(lambda gradient: lent.append(gradient.untyped_storage() is memory()))
 
         def after_backward(self):
-            assert torch.equal(self.pred, self.values)
+            assert torch.equal(self.pred, self.values) and torch.equal(self.kept, self.values)
 
     def make(failing):
         failures = FailOnce("after_loss", [0] * failing, times=3)
         return make_learner(lambda: nn.Linear(6, 500), vectors, cbs=[Watch, failures])
 
-    freed = []
+    lent = []
     monkeypatch.setattr("fastai_memrecover.planner.predictions_held", lambda _: {LossPlan.FROM_HOST: 1.2})
     assert "from host" in check_with_failures(make).oom_backoff.history[0].plan
-    assert freed == [False] * 3 + [True] * 3
+    assert lent == [False] * 3 + [not held] * 3
+
+
+@pytest.mark.parametrize("then", [torch.neg, torch.tanh], ids=["unsaved", "saved by the model"])
+def test_a_loss_from_the_host_can_be_differentiated_again(then):
+    weight, target = torch.randn(70, 3, requires_grad=True), torch.randint(3, (70,))
+    with LossInPieces(LossPlan.FROM_HOST):
+        loss = F.cross_entropy(then(weight), target)
+    expected = torch.autograd.grad(F.cross_entropy(then(weight), target), weight)
+    for _ in range(2):
+        torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=True), expected)

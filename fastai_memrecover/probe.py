@@ -27,7 +27,7 @@ from .logs import Logs, users_functions
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
-from .rehearsal import Rehearsal, batch_size, two_items
+from .rehearsal import Rehearsal, batch_size, two_items, untuned
 from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
 from .split import Layout, run_in_pieces
 from .state import ModuleState
@@ -194,7 +194,7 @@ def probe(
 
     regions = [Region(span) for span in spans]
     stand_ins = dict.fromkeys(filter(uses_batch_statistics, model.modules()), _normalise_each_item)
-    with torch.no_grad(), Rehearsal(model, device).running(), forwards_replaced(stand_ins):
+    with torch.no_grad(), untuned(), Rehearsal(model, device).running(), forwards_replaced(stand_ins):
         _raise_faint_weights(model)
         forward = Router(model, device, observers, lambda region, block: partial(test, region, block)).forward(regions)
         _unless_it_fails(lambda: forward(*two_items(inputs)), device)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.resnet import Bottleneck
 
-from fastai_memrecover import OOMBackoff, blocks, inventory
+from fastai_memrecover import HalfPrecision, OOMBackoff, blocks, inventory
 from fastai_memrecover.follower import Follower
 from fastai_memrecover.losses import LossPlan
 from fastai_memrecover.planner import Planner
@@ -19,8 +19,8 @@ from fastai_memrecover.plans import Ladder
 from fastai_memrecover.regions import Region, Span
 from fastai_memrecover.survey import survey_model
 
-from cards import FailOnce
-from learners import check_with_failures, make_learner, mlp, vectors
+from cards import Cramped, FailOnce
+from learners import check_with_failures, convnet, make_learner, mlp, vectors
 
 CPU = torch.device("cpu")
 
@@ -75,6 +75,14 @@ def test_planning_grows_no_faster_than_the_model():
         return counted.call_count
 
     assert steps(256) < 1.2 * 4 * steps(64)
+
+
+def test_cudnn_is_not_tuned_for_the_shapes_of_a_sample(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    model, tuned = Cramped(convnet(), lambda _: 8), set()
+    model.inner[1].forward = lambda x: tuned.add((len(x), torch.backends.cudnn.benchmark)) or x
+    make_learner(lambda: model, items=(16, 16), dtype=torch.float32).fit(1, cbs=[OOMBackoff, HalfPrecision])
+    assert {(8, True), (2, False)} <= tuned and (2, True) not in tuned
 
 
 def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():

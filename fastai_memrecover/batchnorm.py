@@ -61,6 +61,10 @@ class RunningStatistics:
         if not (norms := self._norms):
             return
         counts, means, variances = zip(*self._pieces, strict=True)
+        reached = list(map(any, zip(*counts, strict=True)))
+        for norm, last in compress(zip(norms, counts[-1], strict=True), reached):
+            if not last:  # The state is the last piece's, which went round this one
+                norm.num_batches_tracked.data += 1
         momenta = [
             1 / max(1, int(norm.num_batches_tracked)) if norm.momentum is None else norm.momentum for norm in norms
         ]
@@ -77,7 +81,6 @@ class RunningStatistics:
         total, kept = count.sum(0), (1 - momentum) * self._before
         pooled_mean = (count * mean).sum(0) / total
         squares = ((count - 1).relu() * (variance - kept) + (count / momentum) * (mean - pooled_mean) ** 2).sum(0)
-        reached = list(map(any, zip(*counts, strict=True)))
         for name, values in ("running_mean", pooled_mean), ("running_var", kept + squares / (total - 1)):
             if targets := [norm._buffers[name].data for norm in compress(norms, reached)]:
                 torch._foreach_copy_(targets, list(compress(values.split_with_sizes(sizes), reached)))

@@ -1,5 +1,6 @@
 """Which plan is followed when, and what the user is told."""
 
+import copy
 import gc
 import io
 import weakref
@@ -13,6 +14,8 @@ from fastprogress import fastprogress
 from torch import nn
 
 from fastai_memrecover import OOMBackoff
+from fastai_memrecover.recompute import Block
+from fastai_memrecover.split import Layout, run_in_pieces
 from fastai_memrecover.survey import Effect
 
 from cards import Card, Cramped, FailOnce, out_of_memory
@@ -77,6 +80,15 @@ def test_batchnorm_pieces_are_large_and_even_and_update_the_statistics_once(item
     torch.testing.assert_close(*(dict(each.model.named_buffers()) for each in (learn, stock)), rtol=1e-9, atol=1e-9)
     assert backoff.history[0].effect is Effect.SPATIAL_BATCHNORM
     assert "BatchNorm now normalises each piece" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_batchnorm_that_the_last_piece_goes_round_still_counts_the_batch(momentum):
+    norm, x = nn.BatchNorm1d(3, momentum=momentum), torch.randn(8, 3) + 5
+    stock, block = copy.deepcopy(norm), Block("norm", norm, {"norm": norm}, (), x.device)
+    stock(x[:4])
+    run_in_pieces(block, [norm, torch.clone], Layout((0,), (0,)), x)
+    torch.testing.assert_close(norm.state_dict(), stock.state_dict())
 
 
 def test_per_piece_batchnorm_has_the_gradients_of_a_model_written_that_way():

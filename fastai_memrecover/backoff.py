@@ -20,7 +20,7 @@ from .host import waiting_on_host
 from .loading import BatchTransforms, loader_diverted
 from .losses import LossInPieces, LossPlan
 from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say
-from .nested import tensors_in
+from .nested import size_of, tensors_in
 from .placing import make_room, place, place_model
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
@@ -81,7 +81,9 @@ class OOMBackoff(LocalBatches):
         __tracebackhide__ = True
         learn = self.learn
         return place(
-            learn, partial(move, batch), lambda: (f"{self._phase()} batch {learn.iter}", batch, device_of(learn.model))
+            learn,
+            partial(move, batch),
+            lambda: (f"{self._phase()} batch {learn.iter}", size_of(batch), device_of(learn.model)),
         )
 
     def around_batch(self, run: Callable) -> None:

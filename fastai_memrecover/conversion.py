@@ -73,11 +73,9 @@ class _FirstCall(Autocast):
     def _restore_precision(self, name: str) -> None:
         layer = self.model.get_submodule(name)
         for path, weight in layer.named_parameters(name, remove_duplicate=False):
-            original = self._originals.get(path)
-            is_current = original is not None and torch.equal(original.to(weight.dtype), weight.cpu())
-            weight.data = (original if original is not None and is_current else weight.data).to(
-                weight.device, torch.float32
-            )
+            original = self._originals.get(path, weight.data.cpu())
+            is_current = torch.equal(original.to(weight.dtype), weight.cpu())
+            weight.data = (original if is_current else weight.data).to(weight.device, torch.float32)
         if not isinstance(layer.forward, (Around, partial)):
             layer.forward = pinned_forward(layer, torch.float32)
 

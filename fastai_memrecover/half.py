@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from traceback import walk_tb
 from typing import NamedTuple
 
@@ -24,7 +25,8 @@ from .device import device_of
 from .fused import fused_step
 from .gradients import DroppedZeros, are_zero
 from .messages import say
-from .nested import tensors_in
+from .nested import size_of, tensors_in
+from .placing import place
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
 from .repair import optimized_weights, weights_of
@@ -141,8 +143,10 @@ class HalfPrecision(LocalBatches):
 
     def _use(self, setup: Setup) -> None:
         model, self._twin, self._setup = self.learn.model, None, setup
-        flow = trace_flow(model, self.learn.xb, {}, device_of(model))
-        self._twin, self._proven = Twin(model, setup.dtype, flow, setup.channels_last, setup.compiled), set()
+        device, size = device_of(model), size_of([*model.parameters()]) // 2
+        flow = trace_flow(model, self.learn.xb, {}, device)
+        build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled)
+        self._twin, self._proven = place(self.learn, build, lambda: ("the model's half copy", size, device)), set()
         if self.history[-1:] != [setup]:
             self.record(setup)
 

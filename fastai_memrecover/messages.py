@@ -7,7 +7,7 @@ __all__ = ['say', 'Change', 'nothing_fits', 'cannot_place', 'cannot_repeat_alone
 
 # %% ../nbs/41_messages.ipynb #4e9360df
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -70,10 +70,9 @@ def nothing_fits(phase: str, batch: int, retry: Retry) -> str:
     return " ".join(filter(None, lines))
 
 
-def cannot_place(what: str, tensors: Any, device: torch.device) -> str:
+def cannot_place(what: str, size: int, device: torch.device) -> str:
     "The message for a model or a batch that does not fit on `device` at all."
-    needed = sum(tensor.nbytes for tensor in tensors_in(tensors)) / MIB
-    return f"Out of memory: {what} needs {needed:,.0f} MiB on {device}, and does not fit. {_holders(device)}"
+    return f"Out of memory: {what} needs {size / MIB:,.0f} MiB on {device}, and does not fit. {_holders(device)}"
 
 
 def cannot_repeat_alone(batch: int) -> str:
@@ -86,9 +85,12 @@ def cannot_repeat_alone(batch: int) -> str:
 
 def _holders(device: torch.device) -> str:
     try:
-        return memory_report(device).summary()
+        report = memory_report(device)
     except MemoryError:  # On the CPU, the report needs the memory that has run out
         return ""
+    if room(device) < (report.free or 0) / 2:
+        return f"This process has a limit of its own. {replace(report, other_processes=None).summary()}"
+    return report.summary()
 
 # %% ../nbs/41_messages.ipynb #877244da
 _PATIENCE = 20  # Seconds

@@ -17,6 +17,7 @@ from .device import MIB, device_of, room
 from .errors import may_be_out_of_memory
 from .freeing import cure_earlier_failures
 from .messages import cannot_place
+from .nested import size_of
 from .rehearsal import storages_in
 from .repair import drop_graph, optimizer_state, weights_of
 from .tracebacks import release
@@ -46,7 +47,7 @@ def make_room(learn: Learner) -> bool:
 def place(
     learn: Learner,
     move: Callable[[], Any],
-    describe: Callable[[], tuple[str, Any, torch.device]],  # What is moved: its name, its tensors and where they go
+    describe: Callable[[], tuple[str, int, torch.device]],  # What is moved: its name, its bytes and where it goes
 ) -> Any:
     "Call `move`, and once more after freeing what can be freed."
     __tracebackhide__ = True
@@ -54,12 +55,12 @@ def place(
         try:
             return move()
         except Exception as error:
-            what, tensors, device = describe()
+            what, size, device = describe()
             if not may_be_out_of_memory(error, device):
                 raise
             release(error)
             if last_chance:
-                raise torch.OutOfMemoryError(cannot_place(what, tensors, device)) from error
+                raise torch.OutOfMemoryError(cannot_place(what, size, device)) from error
         make_room(learn)
 
 
@@ -67,7 +68,11 @@ def place_model(learn: Learner, device: torch.device) -> None:
     "Move all of the model to `device`, or none of it."
     model, home = learn.model, device_of(learn.model)
     try:
-        place(learn, lambda: model.to(device), lambda: ("the model", [*model.parameters(), *model.buffers()], device))
+        place(
+            learn,
+            lambda: model.to(device),
+            lambda: ("the model", size_of([*model.parameters(), *model.buffers()]), device),
+        )
     except torch.OutOfMemoryError:
         model.to(home)
         raise

@@ -17,6 +17,7 @@ from .holders import Census, Holder, find_holders
 
 # %% ../nbs/04_report.ipynb #261ca479
 _HOLDERS_SHOWN = 8
+_SMALLEST_SHOWN = 0.05 * MIB  # Less would read as 0.0
 
 
 def _mib(size: int | None) -> str:
@@ -54,10 +55,13 @@ class MemoryReport:
             figures |= {"Allocated by torch": self.allocated, "Cached by torch": self.cached}
         rows = [(name, _mib(size), "") for name, size in figures.items()]
         rows.append(("Live tensors", _mib(self.tensor_bytes), f"{self.tensor_count:,} tensors"))
-        for holder in self.holders[:_HOLDERS_SHOWN]:
-            parts = ", ".join(f"{part} {size / MIB:,.1f}" for part, size in holder.parts.items())
+        shown = [holder for holder in self.holders[:_HOLDERS_SHOWN] if holder.bytes >= _SMALLEST_SHOWN]
+        for holder in shown:
+            parts = ", ".join(
+                f"{part} {size / MIB:,.1f}" for part, size in holder.parts.items() if size >= _SMALLEST_SHOWN
+            )
             rows.append((f"  {holder.name}", _mib(holder.bytes), parts))
-        if rest := self.holders[_HOLDERS_SHOWN:]:
+        if rest := self.holders[len(shown) :]:
             rows.append((f"  {len(rest):,} more", _mib(sum(holder.bytes for holder in rest)), ""))
         return [*rows, ("  unattributed", _mib(self.unattributed), "")]
 
@@ -68,8 +72,9 @@ class MemoryReport:
         "The largest holders, in a sentence."
         sizes = [(holder.name, holder.bytes) for holder in self.holders[:3]]
         sizes += [("other processes", self.other_processes or 0), ("unattributed tensors", self.unattributed)]
-        named = ", ".join(f"{name} {_mib(size)}" for name, size in sorted(sizes, key=lambda pair: -pair[1]) if size)
-        return f"Memory is held by: {named}. See memory_report()."
+        sizes.sort(key=lambda pair: -pair[1])
+        named = ", ".join(f"{name} {_mib(size)}" for name, size in sizes if size >= _SMALLEST_SHOWN)
+        return f"Memory is held by: {named or 'no large tensor'}. See memory_report()."
 
     def __repr__(self) -> str:
         width = max(len(name) for name, _, _ in self._rows())

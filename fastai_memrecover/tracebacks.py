@@ -9,6 +9,7 @@ __all__ = ['release', 'live_objects', 'release_all', 'current_shell']
 import gc
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from traceback import walk_tb
 from types import FrameType, FunctionType, TracebackType
 from typing import Any
@@ -61,7 +62,7 @@ def _flush_autograd() -> None:
     "A backward pass that fails on the caller's thread leaves its graph in a queue, until the next one drains that."
     import torch
 
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), suppress(RuntimeError, MemoryError):  # The host may have no byte to spare
         torch.zeros((), device="cpu", requires_grad=True).backward()
 
 

@@ -299,6 +299,13 @@ def test_unnormalised_columns_and_y_range(dtype):
     assert errors[1] == pytest.approx(errors[0], rel=0.05) and errors[0] < 0.2
 
 
+def test_half_copies_that_do_not_fit_get_a_clear_error():
+    learn = learner(lambda: nn.Sequential(nn.Linear(6, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3)))
+    with pytest.raises(torch.OutOfMemoryError, match="half copy needs 2 MiB"), Card(2**20).installed():
+        learn.fit(1, cbs=HalfPrecision(torch.bfloat16))
+    assert_ordinary(learn.model)
+
+
 def test_bad_combinations_and_arguments_are_refused():
     learn = learner(cbs=HalfPrecision).to_fp16()
     with pytest.raises(ValueError, match="to_fp32"):

@@ -14,6 +14,9 @@ from torch import nn
 from fastai_memrecover import OOMBackoff, free_memory, memory_report
 from fastai_memrecover.card import read_card
 from fastai_memrecover.device import MIB
+from fastai_memrecover.holders import Holder
+from fastai_memrecover.messages import cannot_place
+from fastai_memrecover.report import MemoryReport
 
 from cards import Cramped
 from learners import convnet, make_learner, vectors
@@ -55,6 +58,20 @@ def with_gradient():
 )
 def test_each_storage_counts_once(make, expected):
     assert bytes_added_by(make) == expected
+
+
+def test_holders_that_would_read_as_zero_get_no_row():
+    holders = [Holder("learn", 3 * MIB, "", {"weights": 3 * MIB - 9, "batch": 9}), Holder("crumb", 9, "", {})]
+    report = MemoryReport(torch.device("cpu"), *[None] * 6, 2, 3 * MIB + 9, holders)
+    assert "weights 3.0\n  1 more" in repr(report) and "crumb" not in repr(report) + report.summary()
+
+
+@pytest.mark.parametrize("room, blamed", [(1000 * MIB, True), (10 * MIB, False)])
+def test_other_processes_are_not_blamed_for_a_limit_on_this_one(monkeypatch, room, blamed):
+    monkeypatch.setattr("fastai_memrecover.report.read_card", lambda _: (None, 1000 * MIB, None, 2**33, None, None))
+    monkeypatch.setattr("fastai_memrecover.messages.room", lambda _: room)
+    message = cannot_place("the model", 2**40, torch.device("cpu"))
+    assert ("other processes" in message, "limit of its own" in message) == (blamed, not blamed)
 
 
 def test_odd_tensors_do_not_break_it():

@@ -19,11 +19,12 @@ from cases import TUNED, WIDE
 from workloads import FUSED_ADAMW
 
 WARM_UP = 3  # Steps
+failures = []  # The times at which the allocator has run out, in the set-up at hand
 
 
 class Result(NamedTuple):
     rate: float  # Items per second, once steady
-    lost: float  # Seconds spent before that, beyond what the same batches take when steady
+    lost: float  # Seconds from the first out-of-memory error until then, less what the same batches take when steady
     how: str
 
 
@@ -33,14 +34,10 @@ def now():
 
 
 class Laps(Callback):
-    "The times at which the first batch begins, the warm-up ends and the last batch ends."
+    "The times at which the warm-up ends and the last batch ends."
 
     def __init__(self, warm_up, batches):
-        self.marks, self.times = {0, warm_up, batches}, []
-
-    def before_batch(self):
-        if self.iter in self.marks and not self.times:
-            self.times.append(now())
+        self.marks, self.times = {warm_up, batches}, []
 
     def after_batch(self):
         if self.iter + 1 in self.marks:
@@ -58,7 +55,7 @@ def tidily(model):
         model.zero_grad()
 
 
-def run(case, model, bs, prepare, split=1, since=None, **options):
+def run(case, model, bs, prepare, split=1, **options):
     "Time `case.steps` steps of `split` batches each, on the Learner that `prepare` returns."
     warm_up, batches = WARM_UP * split, (WARM_UP + case.steps) * split
     learn, laps = prepare(case.learner(model, bs, batches, **options)), Laps(warm_up, batches)
@@ -68,12 +65,13 @@ def run(case, model, bs, prepare, split=1, since=None, **options):
             assert learn.recorder.losses[-1].isfinite()
         else:
             learn.get_preds(dl=learn.dls.train, cbs=laps)
-    start, warm, end = laps.times
+    warm, end = laps.times
     seconds = (end - warm) / case.steps
-    return Result(bs * split / seconds, warm - (since or start) - WARM_UP * seconds, f"batch {bs}")
+    return Result(bs * split / seconds, warm - failures[0] - WARM_UP * seconds if failures else 0, f"batch {bs}")
 
 
 def collect():
+    failures.clear()
     gc.collect()
     torch.cuda.empty_cache()
 
@@ -103,14 +101,8 @@ def expert(case, model):
 
 
 def accelerate(case, model):
-    "It trains with a smaller batch. Its clock starts with its first attempt."
-    starts = []
-
-    def attempt(bs):
-        starts.append(now())
-        return run(case, model, bs, fp16, since=starts[0])
-
-    return find_executable_batch_size(attempt, case.bs)()
+    "It trains with a smaller batch."
+    return find_executable_batch_size(lambda bs: run(case, model, bs, fp16), case.bs)()
 
 
 def backing_off(case, model, prepare):
@@ -158,6 +150,8 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", default=[""], help="only those whose name has one of these words")
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS)
     arguments = parser.parse_args()
+    torch.cuda.init()
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: failures.append(time.perf_counter()))
     labels = arguments.set_ups or (["ours", "ours, to_fp16", "by hand"] if arguments.wide else list(SET_UPS))
     cases = (WIDE if arguments.wide else TUNED).items()
     if arguments.wide:

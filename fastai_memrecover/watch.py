@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 # %% ../nbs/61_watch.ipynb #85eeff06
+_PART_BYTES = 2**22
 _version = attrgetter("_version")
 
 
@@ -22,8 +23,10 @@ def _same_values(tensor: Tensor, copy: Tensor) -> bool:
     "A NaN counts as a change, which costs only a needless copy."
     if tensor.layout is not torch.strided:
         return True
-    with suppress(torch.OutOfMemoryError):  # Fresh memory on the host takes longer to get than the comparison
-        return torch.equal(tensor.detach(), copy.to(tensor.device))
+    # Fresh memory on the host takes longer to get than the comparison, so that is done on the device, a little at a time.
+    parts = (torch.atleast_1d(each.detach()).chunk(copy.nbytes // _PART_BYTES + 1) for each in (tensor, copy))
+    with suppress(torch.OutOfMemoryError):
+        return tensor.shape == copy.shape and all(torch.equal(a, b.to(a.device)) for a, b in zip(*parts, strict=True))
     return torch.equal(tensor.detach().cpu(), copy)
 
 

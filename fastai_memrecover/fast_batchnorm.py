@@ -11,7 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from fastai.torch_core import TensorBase
+from fasttransform import retain_type
 from torch import Tensor, nn
+from torch._C import _is_torch_function_mode_enabled
 
 from .folding import filled_on_use
 
@@ -54,18 +57,20 @@ def fast_forward(
     rectified: bool = False,  # Has its result been seen to go straight to an in-place ReLU, perhaps with a shortcut?
 ) -> Tensor:
     "The `forward` of a plain BatchNorm. On small inputs it saves the Python around torch's kernels."
-    # Something may be watching for `F.batch_norm`, and torch's own has the errors for a wrong shape.
-    usual = norm.training and norm.momentum is not None and not torch.overrides.has_torch_function((input,))
-    if not (usual and input.ndim == 4 and input.size(0) > 1):
+    # A mode or a subclass may be watching for `F.batch_norm`. fastai's tensors are not, and a second pass through a
+    # checkpoint makes them plain, so they must go the same way.
+    plain = type(input) is Tensor
+    unwatched = (plain or isinstance(input, TensorBase)) and not _is_torch_function_mode_enabled()
+    if not (unwatched and norm.training and norm.momentum is not None and input.ndim == 4 and input.size(0) > 1):
         return nn.BatchNorm2d.forward(norm, input)
     weights, buffers = norm._parameters, norm._buffers
     affine, running = (weights["weight"], weights["bias"]), (buffers["running_mean"], buffers["running_var"])
     buffers["num_batches_tracked"].add_(1)
     suits = _is_worth_it(input) and input.is_contiguous(memory_format=torch.channels_last)
     if suits and (start := _kernels(input.device, input.dtype)):
-        result, fill = start(input, *running, *affine, norm.momentum, norm.eps)
-        if rectified:
+        result, fill = start(input if plain else input.as_subclass(Tensor), *running, *affine, norm.momentum, norm.eps)
+        if rectified and plain:
             return filled_on_use(result, fill)
         fill(result)
-        return result
+        return retain_type(result, input)
     return torch.batch_norm(input, *affine, *running, True, norm.momentum, norm.eps, torch._C._get_cudnn_enabled())

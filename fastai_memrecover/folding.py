@@ -13,17 +13,27 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
-from .nested import tensors_in
+from .nested import tensors_in, versions
 from .rehearsal import storages_in
 
 # %% ../nbs/58_folding.ipynb #4bd6f84c
-class Uses:
-    "The first operations that take the results of some modules."
+class Uses(TorchFunctionMode):
+    "The first operations that take the results of some modules. It sees the calls, and is told of the operations."
 
     def __init__(self) -> None:
+        super().__init__()
         self._by_storage: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
         self._by_call: list[tuple[str, list[str]]] = []
+        self._noticeable = False  # Would a tensor subclass hear of the running operation? Not from TorchScript.
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        self._noticeable = torch._C._is_torch_function_enabled()
+        try:
+            return func(*args, **kwargs or {})
+        finally:
+            self._noticeable = False
 
     def follow(self, name: str, result: Any) -> None:
         "Start on the `result` of a call of the module `name`."
@@ -33,11 +43,11 @@ class Uses:
 
     def note(self, func: Any, args: tuple, kwargs: dict | None) -> None:
         "Count an operation for each of its arguments."
+        name = func.overloadpacket.__name__ if self._noticeable else "other"
         first, rest = storages_in(args[:1]), storages_in((args[1:], kwargs))
-        for storage in rest:
-            self._by_storage.get(storage, []).append("read")
-        for storage in first:
-            (uses := self._by_storage.get(storage, [""])).append(func.overloadpacket.__name__)
+        for storage in filter(self._by_storage.__contains__, first | rest):
+            self._by_storage[storage].append("other" if storage in rest else name)
+        for uses in map(self._by_storage.get, first):
             if uses == ["add_"]:  # Its shortcut must be left alone until the ReLU too
                 self._by_storage.update(dict.fromkeys(rest, uses))
 
@@ -81,26 +91,27 @@ class _Owed(NamedTuple):
     "The values that an empty tensor should have."
 
     fill: Callable  # Takes the tensor, a shortcut to add or None, and whether to apply a ReLU
-    shortcut: Tensor | None = None
-    version: int = 0  # The shortcut's, when it was added
+    shortcut: Tensor | None
+    versions: list[int]  # Of the two
 
     def pay(self, y: Tensor, rectified: bool = False) -> None:
-        if self.shortcut is not None and self.shortcut._version != self.version:
-            raise RuntimeError("A shortcut was changed in place before its ReLU, which the first batch did not do.")
+        if versions((y, self.shortcut)) != self.versions:
+            raise RuntimeError("A BatchNorm's result or shortcut was changed, as it was not in the first batch.")
         self.fill(y, self.shortcut, rectified)
 
 
-def _can_be_added(shortcut: Any, y: Tensor) -> bool:
-    alike = type(shortcut) is Tensor and (shortcut.shape, shortcut.stride()) == (y.shape, y.stride())
-    return alike and shortcut is not y and (shortcut.dtype, shortcut.device) == (y.dtype, y.device)
+def _is_plain_sum(func: Any, args: tuple, kwargs: dict) -> bool:
+    if func is not Tensor.add_ or kwargs or list(map(type, args)) != [Tensor, Tensor] or args[0] is args[1]:
+        return False
+    return len({(x.shape, x.stride(), x.dtype, x.device) for x in args}) == 1
 
 
 class _Empty(Tensor):
     "A tensor that is filled, and turns into a plain one, when it is first used."
 
     @staticmethod
-    def of(y: Tensor, owed: _Owed) -> Tensor:
-        vars(y)["_owed"], y.__class__ = owed, _Empty
+    def of(y: Tensor, fill: Callable, shortcut: Tensor | None = None) -> Tensor:
+        vars(y)["_owed"], y.__class__ = _Owed(fill, shortcut, versions((y, shortcut))), _Empty
         return y
 
     def claim(self) -> _Owed:
@@ -115,14 +126,8 @@ class _Empty(Tensor):
             if func in (torch.relu_, Tensor.relu_) or (func is F.relu and kwargs.get("inplace")):
                 owed.pay(y, rectified=True)
                 return _ReLU.apply(y, owed.shortcut is not None)
-            if (
-                func is Tensor.add_
-                and len(args) == 2
-                and not kwargs
-                and owed.shortcut is None
-                and _can_be_added(args[1], y)
-            ):
-                return cls.of(_Sum.apply(*args), _Owed(owed.fill, args[1], args[1]._version))
+            if owed.shortcut is None and _is_plain_sum(func, args, kwargs) and owed.versions == versions(y):
+                return cls.of(_Sum.apply(*args), owed.fill, args[1])
             owed.pay(y)
         for tensor in tensors_in((args, kwargs)):
             if type(tensor) is cls:
@@ -133,6 +138,6 @@ class _Empty(Tensor):
 def filled_on_use(y: Tensor, fill: Callable) -> Tensor:
     "`y`, which is empty until it is first used. Then `fill` gets it, with what can be folded into it."
     if y.requires_grad and torch._C._is_torch_function_enabled():
-        return _Empty.of(y, _Owed(fill))
+        return _Empty.of(y, fill)
     fill(y)
     return y

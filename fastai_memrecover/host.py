@@ -45,15 +45,15 @@ class HostCopy:
 
 
 class Overwritable:
-    "The values of a dense `tensor`, for something that will write over them."
+    "The values of `tensor` in contiguous memory, for something that will write over them."
 
     def __init__(self, tensor: Tensor) -> None:
-        self._copy, self._version = HostCopy(tensor), tensor._version
-        self._original: Tensor | None = tensor.detach()
+        self._copy, self._version, self.size = HostCopy(tensor.contiguous()), tensor._version, tensor.numel()
+        self.original = tensor.detach() if tensor.is_contiguous() else None  # Drop it to free its memory
 
     def take(self) -> Tensor:
         "The original if nothing else holds it any longer, which saves a trip from the host. Else a new tensor."
-        original, self._original = self._original, None
+        original, self.original = self.original, None
         if original is not None and original._version == self._version:
             storage = original.untyped_storage()
             if torch._C._storage_Use_Count(storage._cdata) == 2:  # Through `original`, and through `storage`

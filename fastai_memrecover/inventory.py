@@ -9,7 +9,7 @@ __all__ = ['Inventory']
 from bisect import bisect
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
-from operator import attrgetter
+from operator import attrgetter, is_
 from typing import Any
 
 from torch import Tensor, nn
@@ -41,14 +41,12 @@ class Inventory:
         )
         large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
         self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in large}
+        self._links = Lineup([each for m in modules for each in (m._modules, m._forward_hooks, m._forward_pre_hooks)])
         self._given = [*roots, *(optimized or ())]
-        links = (
-            each for module in modules for each in (module._modules, module._forward_hooks, module._forward_pre_hooks)
-        )
-        self._lineup = Lineup([self._given, *links])
         self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does
 
     def is_current(self, roots: Sequence[nn.Module], optimized: Sequence[Tensor] | None) -> bool:
         "Whether a new inventory would be the same."
-        self._given[:] = *roots, *(optimized or ())
-        return self._lineup.is_unchanged() and self.holdings.is_current()
+        given = [*roots, *(optimized or ())]
+        same = len(given) == len(self._given) and all(map(is_, given, self._given))
+        return same and self._links.is_unchanged() and self.holdings.is_current()

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from .autocast import AutocastState
 from .host import Overwritable
+from .nested import tensors_in
 
 # %% ../nbs/27_losses.ipynb #c1648e97
 class LossPlan(IntEnum):
@@ -42,9 +43,8 @@ _ROW_BY_ROW = F.cross_entropy, F.binary_cross_entropy_with_logits, F.mse_loss, F
 
 class _UnreducedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, input: Tensor, target: Tensor, loss: Callable, on_host: bool) -> Tensor:
-        context.loss, context.autocast = loss, AutocastState(input.device)
-        context.copy = Overwritable(input.contiguous()) if on_host and context.needs_input_grad[0] else None
+    def forward(context: Any, input: Tensor, target: Tensor, loss: Callable, copy: Overwritable | None) -> Tensor:
+        context.loss, context.autocast, context.copy = loss, AutocastState(input.device), copy
         context.save_for_backward(None if context.copy else input, target)
         return torch.cat([loss(*piece) for piece in zip(input.chunk(_PIECES), target.chunk(_PIECES), strict=True)])
 
@@ -95,14 +95,19 @@ class LossInPieces(TorchFunctionMode):
     def __init__(self, plan: LossPlan) -> None:
         super().__init__()
         self._on_host = plan is LossPlan.FROM_HOST
+        self._copy: Overwritable | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if self._copy and any(8 * tensor.numel() > self._copy.size for tensor in tensors_in(args)):
+            self._copy.original = None  # This call's backward pass comes first, and needs the room
         if func in _ROW_BY_ROW:
             options = inspect.signature(func).bind(*args, **kwargs or {}).arguments
             input, target, reduction = options.pop("input"), options.pop("target"), options.pop("reduction", "mean")
             if _can_be_cut(func, input, target, options):
                 loss, target = partial(func, reduction="none", **options), target.as_subclass(Tensor)
-                values = _UnreducedLoss.apply(input.as_subclass(Tensor), target, loss, self._on_host)
+                plain = input.as_subclass(Tensor)
+                self._copy = Overwritable(plain) if self._on_host and plain.requires_grad else None
+                values = _UnreducedLoss.apply(plain, target, loss, self._copy)
                 if reduction != "none":
                     values = values.sum() if reduction == "sum" else _mean(func, values, target, options)
                 return values.as_subclass(type(input))

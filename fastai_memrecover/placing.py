@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from .device import MIB, device_of, room
 from .errors import may_be_out_of_memory
 from .freeing import cure_earlier_failures
+from .graphs import graph_mark
 from .messages import cannot_place
 from .nested import size_of
 from .rehearsal import storages_in
@@ -35,7 +36,7 @@ def _held_by_others(learn: Learner, device: torch.device) -> int:
 
 def make_room(learn: Learner) -> bool:
     "Free the last pass, old tracebacks and garbage. Returns whether that gave enough room to be worth another try."
-    drop_graph(learn)
+    drop_graph(learn, since=graph_mark())
     enough = _WORTH_FREEING * room(device := device_of(learn.model))
     if device.type == "cuda" and _held_by_others(learn, device) < enough:
         return False

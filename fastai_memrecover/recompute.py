@@ -230,20 +230,16 @@ class Recomputation:
             if made == stop:
                 raise _Done
 
-        args, kwargs = with_tensors(self._arguments, [produce() for produce in self._inputs])
-        with self._moment.revisited(block.moment()), block.observed_by(muted), suppress(_Done):
-            self._run_again(fill, args, kwargs)
+        # The backward pass of a tensor subclass, such as the result of fastai's losses, turns all subclasses off.
+        with torch._C._EnableTorchFunction():
+            args, kwargs = with_tensors(self._arguments, [produce() for produce in self._inputs])
+            with self._moment.revisited(block.moment()), block.observed_by(muted), suppress(_Done):
+                self._run_again(fill, args, kwargs)
         if made != min(stop, len(slots)):
             raise NotRepeatable(block.label)
 
     def _run_again(self, keep: _Keeper, args: tuple, kwargs: dict) -> None:
-        # The backward pass of a tensor subclass, such as the result of fastai's losses, turns all subclasses off.
-        with (
-            torch._C._EnableTorchFunction(),
-            torch.enable_grad(),
-            self._autocast.applied(),
-            _kept_by(keep, repeating=True),
-        ):
+        with torch.enable_grad(), self._autocast.applied(), _kept_by(keep, repeating=True):
             try:
                 output = self._block.run(*args, **kwargs)
             except Exception as error:

@@ -21,7 +21,7 @@ from fastai.learner import Learner
 from fastai.torch_core import get_model
 from torch import Tensor, nn
 
-from .nested import map_tensors
+from .graphs import detach_within
 
 # %% ../nbs/42_repair.ipynb #9181a434
 def _unwound(value: Any, owners: tuple[type, ...], attribute: str, default: Any) -> Any:
@@ -128,21 +128,23 @@ def repair(learn: Learner) -> None:
     run_all(partial(step, learn) for step in (*steps, _switch_callbacks_on))
 
 # %% ../nbs/42_repair.ipynb #4b4d71e0
-def _detach(tensor: Tensor) -> Tensor:
-    return tensor if tensor.grad_fn is None else tensor.detach()
+def _hooks_held_by(holders: list) -> list[Hook]:
+    values = [value for holder in holders for value in getattr(holder, "__dict__", {}).values()]
+    held = [hook for value in values for hook in (value if isinstance(value, Hooks) else [value])]
+    return [hook for hook in held if isinstance(hook, Hook)]
 
 
-def drop_graph(learn: Learner) -> None:
-    "Let go of the last pass, wherever the Learner, a callback, a module or a hook has kept a part of it."
+def drop_graph(
+    learn: Learner,
+    since: int = 0,  # A `graph_mark`. What was computed before it keeps its gradient.
+) -> None:
+    "Let go of the last pass, wherever the Learner, a callback, a module, the loss or a hook has kept a part of it."
     learn.pred = learn.loss = learn.loss_grad = None
-    for holder in [*learn.cbs, *learn.model.modules()]:
-        attributes = vars(holder)
-        for name, value in list(attributes.items()):
-            if isinstance(value, (Hook, Hooks)):
-                for hook in value if isinstance(value, Hooks) else [value]:
-                    hook.stored = None if isinstance(holder, nn.Module) else map_tensors(_detach, hook.stored)
-            elif isinstance(value, (Tensor, list, tuple)) and (detached := map_tensors(_detach, value)) is not value:
-                attributes[name] = detached
+    modules, loss = list(learn.model.modules()), original_loss(learn)
+    for hook in _hooks_held_by(modules):  # A U-Net's skip connections
+        hook.stored = None
+    modules += loss.modules() if isinstance(loss, nn.Module) else ()
+    detach_within([*learn.cbs, loss, *modules, *_hooks_held_by([*learn.cbs, loss])], modules, since)
 
 
 def drop_tensors(learn: Learner) -> None:

@@ -9,6 +9,7 @@ __all__ = ['NothingFits', 'Retry']
 import gc
 import math
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NoReturn
 
 import torch
@@ -64,13 +65,9 @@ class Retry:
         while True:
             started = False
             try:
-                undo = self._undo = self._undo or remember()
-                if self._planners:
-                    self._choose_plan(undo)
+                following = self._prepare(remember)
                 started = True
-                if not (self.planner and self.plan.regions):
-                    return attempt()
-                with self.planner.following(self.plan, self._model, undo.memo):
+                with following:
                     return attempt()
             except Exception as caught:
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
@@ -100,10 +97,12 @@ class Retry:
         if self.planner:
             self.planner.succeeded(self.plan)
 
-    def _choose_plan(self, undo: Undo) -> None:
-        self.planner = self.planner or self._planners.get(kind_of_work(self._model, self.device, undo.memo))
+    def _prepare(self, remember: Callable[[], Undo]) -> AbstractContextManager:
+        undo = self._undo = self._undo or remember()
+        if self._planners and self.planner is None:
+            self.planner = self._planners.get(kind_of_work(self._model, self.device, undo.memo))
         if self.planner is None:
-            return
+            return nullcontext()
         free = room(self.device) - undo.still_to_come()
         plan = self.planner.choose(self._model, self.inputs, free, self.exact())
         if self.planner.take_rehearsed():
@@ -114,6 +113,7 @@ class Retry:
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()
         self.plan = plan or self.plan
+        return self.planner.following(self.plan, self._model, undo.memo) if self.plan.regions else nullcontext()
 
     def _restore(self, error: BaseException) -> None:
         if self._undo is not None:

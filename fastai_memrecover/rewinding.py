@@ -20,6 +20,7 @@ from fastai.optimizer import Optimizer
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from .graphs import graph_mark
 from .hooks import attributes_replaced
 from .repair import drop_graph, optimized_weights, optimizer_state, original_loss
 from .undo import Habits, ModelUndo
@@ -40,6 +41,7 @@ class BatchUndo(ModelUndo):
         roots = [learn.model, *(each for each in (loss, getattr(loss, "func", None)) if isinstance(each, nn.Module))]
         _drop_skip_connections(habits.inventory.modules if habits.inventory else learn.model.modules())
         self._learn, self._xb, self._yb = learn, learn.xb, learn.yb
+        self._mark = graph_mark()
         keeps_state = not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) and hasattr(loss, "__dict__")
         super().__init__(roots, weights, (learn.xb, learn.yb), device, habits, loss if keeps_state else None)
 
@@ -61,7 +63,7 @@ class BatchUndo(ModelUndo):
     def restore(self) -> bool:
         "Free the failed pass first, since restoring gradients may need the room."
         self._learn.xb, self._learn.yb = self._xb, self._yb
-        drop_graph(self._learn)
+        drop_graph(self._learn, since=self._mark)
         return super().restore()
 
 

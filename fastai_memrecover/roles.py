@@ -61,7 +61,7 @@ class _Tracer(Rehearsal):
         self.layers: list[str] = []  # One for each call
         self.consumed: set[int] = set()
         self.calls: list[tuple[str, frozenset[int]]] = []
-        self._uses = Uses()
+        self.uses = Uses()
 
     def _tags_of(self, tree: Any) -> frozenset[int]:
         return frozenset().union(*(self._tags.get(storage, ()) for storage in storages_in(tree)))
@@ -69,7 +69,7 @@ class _Tracer(Rehearsal):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
         self._tags.update(dict.fromkeys(storages_in(result), self._tags_of((args, kwargs))))
-        self._uses.note(func, args, kwargs)
+        self.uses.note(func, args, kwargs)
         return result
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
@@ -80,13 +80,13 @@ class _Tracer(Rehearsal):
             self._tags.update(dict.fromkeys(storages_in(output), frozenset([len(self.layers)])))
             self.layers.append(name)
         elif isinstance(module, nn.BatchNorm2d):
-            self._uses.follow(name, output)
+            self.uses.follow(name, output)
         return output
 
     def flow(self) -> Flow:
         outputs = {name for index, name in enumerate(self.layers) if index not in self.consumed}
         outer = {name for name, tags in self.calls if not tags or not tags <= self.consumed}
-        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written(), self._uses.rectified())
+        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written(), self.uses.rectified())
 
 
 def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device) -> Flow:
@@ -97,7 +97,7 @@ def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device
     for sample in samples:
         tracer = _Tracer(model, device)
         try:
-            with torch.no_grad(), untuned(), tracer.running(), forwards_wrapped(model, tracer.record_call):
+            with torch.no_grad(), untuned(), tracer.running(), tracer.uses, forwards_wrapped(model, tracer.record_call):
                 sample_args, sample_kwargs = sample((args, kwargs))
                 with hooks_intercepted(modules, foreign, muted):
                     model(*sample_args, **sample_kwargs)

@@ -85,12 +85,14 @@ class Twin:
     def __init__(self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool) -> None:
         self.model, self._compiled = model, compiled
         self.weights = list(model.parameters())
-        self._trainable = [weight.requires_grad for weight in self.weights]
+        self._modules = list(model.modules())
+        self._built_for = self._circumstances()
         halved, pinned = assign_roles(model, dtype, flow)
         self._forwards: dict[nn.Module, Callable] = {m: pinned_forward(m, precision) for m, precision in pinned.items()}
         if channels_last and not compiled:
+            rectified = () if self._has_backward_hooks() else flow.rectified  # They would see what folding skips
             self._forwards |= {
-                module: functools.partial(fast_forward, module, rectified=name in flow.rectified)
+                module: functools.partial(fast_forward, module, rectified=name in rectified)
                 for name, module in model.named_modules()
                 if is_plain_batchnorm(module)
             }
@@ -127,9 +129,15 @@ class Twin:
             copy.register_post_accumulate_grad_hook(functools.partial(_hand_over_gradient, weight))
         return copy
 
+    def _has_backward_hooks(self) -> bool:
+        return any(module._backward_hooks for module in self._modules)
+
+    def _circumstances(self) -> tuple:
+        return [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
+
     def is_current(self, model: nn.Module) -> bool:
-        "Whether this is the twin of `model` as it is frozen now."
-        return model is self.model and self._trainable == [weight.requires_grad for weight in self.weights]
+        "Whether this is the twin of `model` as it is frozen and hooked now."
+        return model is self.model and self._built_for == self._circumstances()
 
     def refresh(self) -> None:
         "Get ready for a pass: make the copies equal to the weights."

@@ -40,7 +40,7 @@ class Habits:
 class Undo:
     "A batch and the random numbers, as they are before the first attempt. That is all that transforms depend on."
 
-    gradients = Gradients((), GradientRecord())
+    gradients = Gradients((), GradientRecord())  # None at all
 
     def __init__(self, batch: Any, device: torch.device, written: dict[int, bool]) -> None:
         tensors = dict(enumerate(tensors_in(batch)))
@@ -92,8 +92,7 @@ class ModelUndo(Undo):
         self.memo, self._helper = inventory.memo, helper
         self._logs, self.gradients = Logs(inventory.functions), Gradients(inventory.weights, habits.gradients)
         self._states += [AutocastState(device), ModuleState(inventory.holdings), self._logs, self.gradients]
-        if helper is not None:
-            self._states.append(ModuleState([helper]))
+        self._helper_state = [] if helper is None else [ModuleState([helper])]
         if inventory.large:
             self._watches.append(Watch(inventory.large, habits.written[training, "model"]))
 
@@ -101,6 +100,10 @@ class ModelUndo(Undo):
         *_, (frame, _) = walk_tb(error.__traceback__)
         self._logs.excuse(error)
         by_hand = dis.opname[frame.f_code.co_code[frame.f_lasti]] == "RAISE_VARARGS"
-        if by_hand and self._helper is not None and self._helper is frame.f_locals.get("self"):
-            self._helper = None
-            self._states.pop()
+        if by_hand and self._helper is frame.f_locals.get("self"):
+            self._helper_state = []
+
+    def restore(self) -> bool:
+        for state in self._helper_state:
+            state.restore()
+        return super().restore()

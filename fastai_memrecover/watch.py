@@ -23,7 +23,7 @@ def _same_values(tensor: Tensor, copy: Tensor) -> bool:
     "A NaN counts as a change, which costs only a needless copy."
     if tensor.layout is not torch.strided:
         return True
-    # Fresh memory on the host takes longer to get than the comparison, so that is done on the device, a little at a time.
+    # On the device, a little at a time: fresh memory on the host takes longer to get than the comparison.
     parts = (torch.atleast_1d(each.detach()).chunk(copy.nbytes // _PART_BYTES + 1) for each in (tensor, copy))
     with suppress(torch.OutOfMemoryError):
         return tensor.shape == copy.shape and all(torch.equal(a, b.to(a.device)) for a, b in zip(*parts, strict=True))

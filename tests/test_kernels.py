@@ -10,6 +10,7 @@ from fastai.callback.core import Callback
 from fastai.callback.hook import Hook
 from fastai.torch_core import TensorBase
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from fastai_memrecover import HalfPrecision, fast_batchnorm
@@ -145,11 +146,43 @@ def test_an_overflow_gets_through_a_folded_relu(fills):
     assert fast_forward(batchnorm(16), x, rectified=True).relu_().isnan().any() and fills == [RELU]
 
 
+def test_a_result_that_changes_unnoticed_is_an_error(fills):
+    y = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
+    with torch._C.DisableTorchFunctionSubclass():
+        y.mul_(2)
+    with pytest.raises(RuntimeError, match="result or shortcut was changed"):
+        y.relu_()
+
+
+def on_the_host(block, x):
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved.contiguous().clone(), lambda copy: copy):
+        return block(x)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, TensorBase])
+@pytest.mark.parametrize("then", [torch.neg, torch.relu_])
+@pytest.mark.parametrize(
+    "saving", [partial(checkpoint, use_reentrant=False), on_the_host], ids=["recomputed", "copied"]
+)
+def test_a_model_may_save_its_activations_in_its_own_way(fills, saving, then, kind):
+    norm, (x, dy) = batchnorm(16), (images(3, 16, 5, 5) for _ in range(2))
+
+    def gradients(run):
+        y = run(lambda x: then(fast_forward(norm, x * 2, rectified=True)), x.as_subclass(kind).requires_grad_())
+        assert type(y) is kind
+        norm.zero_grad()
+        (TensorBase(y) * dy).sum().backward()
+        return norm.weight.grad, norm.bias.grad
+
+    torch.testing.assert_close(gradients(saving), gradients(lambda block, x: block(x)), rtol=0, atol=0)
+    assert fills
+
+
 def test_a_shortcut_that_changes_before_the_relu_is_an_error(fills):
     y, shortcut = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True), images(3, 16, 5, 5)
     y += shortcut
     shortcut.zero_()
-    with pytest.raises(RuntimeError, match="shortcut was changed"):
+    with pytest.raises(RuntimeError, match="or shortcut was changed"):
         y.relu_()
 
 
@@ -173,6 +206,7 @@ class Reversed(torch.autograd.Function):
         ([lambda y, shortcut: y.relu_()] * 2, True),
         ([lambda y, shortcut: y.relu_(), lambda y, shortcut: y.tanh()], False),
         ([lambda y, shortcut: y.relu()], False),
+        ([torch.jit.CompilationUnit("def f(y, shortcut):\n  return y.add_(shortcut).relu_()\n").f], False),
         ([lambda y, shortcut: Reversed.apply(y).relu_()], False),
         ([lambda y, shortcut: shortcut.add_(y).relu_()], False),
         ([lambda y, shortcut: (y.add_(shortcut), shortcut.zero_(), y.relu_())[-1]], False),
@@ -213,6 +247,12 @@ def test_a_fit_folds_all_but_the_shortcuts_batchnorm_and_ends_the_same(fills):
     assert fills[-7:] == [RELU, RELU, PLAIN, BOTH, RELU, RELU, BOTH]
     torch.testing.assert_close(folded, trained(Peek()), rtol=0, atol=0)
     assert fills[-7:] == [PLAIN] * 7
+
+
+@pytest.mark.filterwarnings("ignore:Using a non-full backward hook")
+def test_nothing_is_folded_where_a_backward_hook_would_see_it(fills):
+    trained(Callback(after_batch=lambda cb: Hook(cb.model[0][0][2], lambda *_: None, is_forward=False)))
+    assert fills[0] == RELU and fills[-7:] == [PLAIN] * 7
 
 
 @pytest.mark.parametrize("peeking", [False, True])

@@ -85,3 +85,20 @@ def test_a_loss_from_the_host_can_be_differentiated_again(then):
     expected = torch.autograd.grad(F.cross_entropy(then(weight), target), weight)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=True), expected)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda pred, y: F.cross_entropy(pred, y) + pred.softmax(1).mean(),
+        lambda pred, y: F.cross_entropy(pred[:, 1:], y),
+    ],
+    ids=["a later term", "a slice"],
+)
+def test_a_prediction_is_not_kept_for_its_gradient_where_that_would_take_more_room(loss):
+    pred = torch.randn(70, 30, requires_grad=True).neg()
+    memory = weakref.ref(pred.untyped_storage())
+    with LossInPieces(LossPlan.FROM_HOST):
+        value = loss(pred, torch.randint(3, (70,)))
+    del pred
+    assert value.requires_grad and memory() is None

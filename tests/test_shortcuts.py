@@ -10,10 +10,13 @@ import torch
 from fastai.callback.all import Callback, GradientAccumulation, hook_output
 from fastai.layers import ConvLayer, Lambda
 from fastai.losses import CrossEntropyLossFlat
+from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
+from fastai_memrecover.follower import Follower
 from fastai_memrecover.gradients import GradientRecord
+from fastai_memrecover.regions import Region, Span
 
 from cards import Cramped, FailOnce
 from learners import (
@@ -178,3 +181,12 @@ def test_a_second_pass_sees_tensor_subclasses_as_the_first_did():
     check_with_failures(
         lambda failing: make_learner(partial(model, failing), vectors, loss_func=CrossEntropyLossFlat())
     )
+
+
+def test_a_second_pass_gets_its_input_in_the_same_subclass():
+    seen = []
+    block = nn.Sequential(Lambda(lambda x: seen.append(type(x)) or x), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    model, x = nn.Sequential(block), TensorImage(torch.randn(2, 4))
+    with Follower(model, [Region(Span("0"))], x.device, (), {}, verify=False).next_call():
+        model(x).sum().backward()
+    assert seen == [TensorImage] * 2

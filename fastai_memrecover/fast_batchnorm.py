@@ -14,7 +14,8 @@ import torch
 from fastai.torch_core import TensorBase
 from fasttransform import retain_type
 from torch import Tensor, nn
-from torch._C import _is_torch_function_mode_enabled
+from torch.overrides import _get_current_function_mode_stack, has_torch_function
+from torch.utils._device import DeviceContext
 
 from .folding import filled_on_use
 
@@ -29,7 +30,8 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> Callable | None:
 
         x = torch.zeros(2, 16, 2, 2, dtype=dtype, device=device).to(memory_format=torch.channels_last)
         ones = torch.ones(4, 16, device=device)
-        start_batch_norm(x, ones[0], ones[1], ones[2], ones[3], 0.1, 1e-5)
+        result, fill = start_batch_norm(x, ones[0], ones[1], ones[2], ones[3], 0.1, 1e-5)
+        fill(result)
     except torch.OutOfMemoryError:
         raise
     except Exception:  # Triton is missing, or cannot build for this machine
@@ -39,6 +41,16 @@ def _kernels(device: torch.device, dtype: torch.dtype) -> Callable | None:
 
 def _is_worth_it(input: Tensor) -> bool:
     return input.numel() >= _LARGE and input.is_cuda and input.element_size() == 2
+
+
+def _is_watched(input: Tensor) -> bool:
+    "Whether something may be waiting for `F.batch_norm`. fastai's tensors and a default device are not."
+    if not has_torch_function((input,)):
+        return False
+    modes = _get_current_function_mode_stack()
+    return not (type(input) is Tensor or isinstance(input, TensorBase)) or any(
+        type(m) is not DeviceContext for m in modes
+    )
 
 
 def is_plain_batchnorm(module: Any) -> bool:
@@ -57,11 +69,10 @@ def fast_forward(
     rectified: bool = False,  # Has its result been seen to go straight to an in-place ReLU, perhaps with a shortcut?
 ) -> Tensor:
     "The `forward` of a plain BatchNorm. On small inputs it saves the Python around torch's kernels."
-    # A mode or a subclass may be watching for `F.batch_norm`. fastai's tensors are not, and a second pass through a
-    # checkpoint makes them plain, so they must go the same way.
     plain = type(input) is Tensor
-    unwatched = (plain or isinstance(input, TensorBase)) and not _is_torch_function_mode_enabled()
-    if not (unwatched and norm.training and norm.momentum is not None and input.ndim == 4 and input.size(0) > 1):
+    if _is_watched(input) or not (
+        norm.training and norm.momentum is not None and input.ndim == 4 and input.size(0) > 1
+    ):
         return nn.BatchNorm2d.forward(norm, input)
     weights, buffers = norm._parameters, norm._buffers
     affine, running = (weights["weight"], weights["bias"]), (buffers["running_mean"], buffers["running_var"])

@@ -193,7 +193,7 @@ class Recomputation:
 
         self._arguments = with_tensors((args, kwargs), [torch.empty(0)] * len(inputs))
         self._moment = block.moment()
-        self._autocast = AutocastState(block.device)
+        self._autocast, self._default_device = AutocastState(block.device), torch.get_default_device()
         try:
             with _kept_by(defer, repeating=False), block.observed_by(self._observe):
                 output = block.run(*args, **kwargs)
@@ -239,7 +239,8 @@ class Recomputation:
             raise NotRepeatable(block.label)
 
     def _run_again(self, keep: _Keeper, args: tuple, kwargs: dict) -> None:
-        with torch.enable_grad(), self._autocast.applied(), _kept_by(keep, repeating=True):
+        default_device: Any = nullcontext() if self._default_device.type == "cpu" else self._default_device
+        with torch.enable_grad(), self._autocast.applied(), default_device, _kept_by(keep, repeating=True):
             try:
                 output = self._block.run(*args, **kwargs)
             except Exception as error:

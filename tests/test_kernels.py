@@ -38,6 +38,7 @@ def fills(monkeypatch):
         seen.append((shortcut is not None, rectified))
         fill(x, saved, y, shortcut, rectified)
 
+    assert fast_batchnorm._kernels(images(1, 1, 1, 1).device, torch.float16)  # Its trial is not to be listed
     monkeypatch.setattr(fast_batchnorm, "_is_worth_it", lambda input: input.element_size() == 2)
     monkeypatch.setattr(kernels, "_fill", noted)
     return seen
@@ -138,6 +139,12 @@ def test_nothing_is_left_empty_while_tensor_subclasses_are_turned_off(fills):
     with torch._C.DisableTorchFunctionSubclass():
         fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
     assert fills == [PLAIN]
+
+
+def test_a_default_device_does_not_stop_it(fills):
+    with torch.device(DEVICE):
+        add_then_relu(fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True), images(3, 16, 5, 5))
+    assert fills == [BOTH]
 
 
 def test_an_overflow_gets_through_a_folded_relu(fills):

@@ -183,10 +183,13 @@ def test_a_second_pass_sees_tensor_subclasses_as_the_first_did():
     )
 
 
-def test_a_second_pass_gets_its_input_in_the_same_subclass():
-    seen = []
-    block = nn.Sequential(Lambda(lambda x: seen.append(type(x)) or x), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
-    model, x = nn.Sequential(block), TensorImage(torch.randn(2, 4))
-    with Follower(model, [Region(Span("0"))], x.device, (), {}, verify=False).next_call():
+def test_a_second_pass_has_the_inputs_subclass_and_the_default_device_of_the_first():
+    def note(x):
+        seen.append((type(x), torch.empty(0).device.type))
+        return x
+
+    model = nn.Sequential(nn.Sequential(Lambda(note), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
+    x, seen = TensorImage(torch.randn(2, 4)), []
+    with torch.device("meta"), Follower(model, [Region(Span("0"))], x.device, (), {}, verify=False).next_call():
         model(x).sum().backward()
-    assert seen == [TensorImage] * 2
+    assert seen == [(TensorImage, "meta")] * 2

@@ -3,6 +3,7 @@
 Runs on the GPU if there is one.
 """
 
+import compileall
 import subprocess
 import sys
 import time
@@ -23,6 +24,7 @@ from fastai.tabular.all import (
 )
 from fastai.vision.all import Callback, default_device
 
+import fastai_memrecover
 from fastai_memrecover import CleanUpUnhandledException, MemoryMonitor, OOMBackoff, free_memory, memory_report
 
 from workloads import RESNET34, RESNET50, Stopwatch
@@ -115,12 +117,13 @@ def cost_of_guarding(learn, rounds):
 
 
 def import_seconds():
+    compileall.compile_dir(fastai_memrecover.__path__[0], quiet=1)  # As installing does
     code = "import fastai.vision.all, timeit; print(timeit.timeit('import fastai_memrecover', number=1))"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 if __name__ == "__main__":
-    print(f"Small tabular model: {cost_of_guarding(small_tabular(), rounds=15)}")
+    print(f"Small tabular model: {cost_of_guarding(small_tabular(), rounds=25)}")
     if DEVICE.type == "cuda":
         print(f"ResNet-50: {cost_of_guarding(RESNET50.learner(11, 0, DEVICE).to_fp16(init_scale=256), rounds=3)}")
     print(f"Import, after fastai's: {import_seconds():.3f} s")

@@ -21,7 +21,11 @@ MIB = 2**20
 # %% ../nbs/15_device.ipynb #4fb64381
 def device_of(model: torch.nn.Module) -> torch.device:
     "Where the weights of `model` are."
-    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+    for module in model.modules():  # `parameters` is slower to find the first
+        for weight in module._parameters.values():
+            if weight is not None:
+                return weight.device
+    return torch.device("cpu")
 
 
 def _counter(device: torch.device, name: str, which: str = "current") -> int:

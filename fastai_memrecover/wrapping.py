@@ -7,6 +7,7 @@ __all__ = ['attached', 'WrappingCallback', 'entry_points', 'learner_failed_in_ba
 
 # %% ../nbs/40_wrapping.ipynb #70a1ad11
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from traceback import walk_tb
 from types import FrameType
 from typing import Any
@@ -18,7 +19,7 @@ from fastcore.foundation import L
 # %% ../nbs/40_wrapping.ipynb #06b8e772
 _WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, from the inside out
     "_with_events": ["around_stage"],  # A fit, an epoch, a batch, ..., with its `before_` and `after_` events
-    "_call_one": ["around_event"],
+    "_call_one": ["around_event"],  # It may be spared the events of a batch
     "all_batches": ["around_all_batches"],
     "_set_device": ["around_set_device"],
     "one_batch": ["around_one_batch"],
@@ -28,6 +29,10 @@ _WRAPPED = {  # Each method of the Learner, with the methods that may wrap it, f
     "export": ["around_export"],
     "added_cbs": ["around_added_cbs"],
     "remove_cb": ["around_remove_cb"],
+}
+_order = attrgetter("order")
+_IN_EACH_BATCH = {
+    f"{when}_{part}" for when in ("before", "after") for part in ("batch", "pred", "loss", "backward", "step")
 }
 _EVENTS = [name for name in vars(event) if name.startswith(("before_", "after_"))]
 
@@ -48,6 +53,19 @@ class _Wrapper:
         return self.inner
 
 
+class _BatchEvents(_Wrapper):
+    "Fires the events of a batch, which no wrapper needs, as `_call_one` would but without its slow sort."
+
+    REPLACES = "hasattr", "event", "Exception", "cbs", "sorted"  # The names in its code, unless that has been changed
+
+    def __call__(self, name: str) -> None:
+        __tracebackhide__ = True
+        if name not in _IN_EACH_BATCH:
+            return self.inner(name)
+        for callback in sorted(self.learn.cbs, key=_order):
+            callback(name)
+
+
 def _first_with_each_version(callbacks: list, method: str) -> list:
     "Callbacks that inherit the same `method` run it once, through the one added first."
     first: dict[Callable, Any] = {}
@@ -63,13 +81,14 @@ def _install(learn: Learner, callbacks: list) -> None:
         inner = attributes.pop(name, None)
         while isinstance(inner, _Wrapper):
             inner = inner.inner
-        if inner is not None and getattr(inner, "__func__", None) is not getattr(
-            type(learn), name
-        ):  # Somebody else's, which stays underneath
-            attributes[name] = inner
+        if inner is not None and getattr(inner, "__func__", None) is not getattr(type(learn), name):
+            attributes[name] = inner  # Somebody else's, which stays underneath
+        names_used = getattr(getattr(getattr(learn, name), "__code__", None), "co_names", None)
         for method in methods:
             for callback in sorted(_first_with_each_version(callbacks, method), key=lambda callback: -callback.order):
                 attributes[name] = _Wrapper(learn, callback, method, getattr(learn, name))
+        if callbacks and names_used == _BatchEvents.REPLACES:
+            attributes[name] = _BatchEvents(learn, callbacks[0], name, getattr(learn, name))
     leaders = {name: _first_with_each_version(callbacks, name) for name in _EVENTS}
     for callback in callbacks:
         vars(callback).update(learn=learn, _events={name for name in _EVENTS if callback in leaders[name]})

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from fastai.callback.core import Callback
+from fastai.learner import Learner
 from torch import nn
 
 from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, MemoryMonitor, OOMBackoff, limit_memory
@@ -138,3 +139,26 @@ def test_limit_memory_says_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(RuntimeError, match="needs a CUDA GPU"), limit_memory(100):
         pass
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_events_reach_callbacks_in_stock_order_and_a_patched_learner_still_fires_them(monkeypatch, patched):
+    def call_one(learn, name, stock=Learner._call_one):
+        learn.seen.append(name)
+        stock(learn, name)
+
+    def events(*cbs):
+        class Listener(Callback):
+            def __call__(self, name):
+                self.learn.seen.append((name, self.order))
+
+        learn = make_learner()
+        learn.seen = []
+        learn.fit(1, cbs=[*cbs, *(type("Listener", (Listener,), {"order": order})() for order in (5, -5, 0))])
+        return learn.seen
+
+    if patched:
+        monkeypatch.setattr(Learner, "seen", [], raising=False)
+        monkeypatch.setattr(Learner, "_call_one", call_one)
+    ours = events(OOMBackoff)
+    assert ours == events() and ("after_step" in ours) is patched

@@ -1,6 +1,7 @@
 """A Learner after an error or an interrupt, with and without the callback."""
 
 import copy
+import gc
 import multiprocessing
 import signal
 import traceback
@@ -281,9 +282,11 @@ def fail_without_the_callback(entry="fit", event="after_pred"):
 
 @pytest.mark.parametrize("entry", ["fit", "get_preds"])
 @pytest.mark.parametrize("keep_error", [True, False])
-def test_an_earlier_failure_on_another_learner_is_cured_once(entry, keep_error, capsys):
+def test_an_earlier_failure_on_another_learner_is_cured_once(entry, keep_error, capsys, request):
     if entry == "get_preds" and not keep_error:
         pytest.skip("nothing is left to trace")
+    gc.disable()  # Nor is anything once the Learner has been collected
+    request.addfinalizer(gc.enable)
     error, model = fail_without_the_callback(entry)
     error = keep_error and error
     assert open_blocks() == 1
@@ -375,4 +378,4 @@ def test_a_freed_traceback_shows_the_frames_of_stock_fastai():
         steps = traceback.walk_tb(caught.value.__traceback__)
         return [frame.f_code.co_name for frame, _ in steps if "__tracebackhide__" not in frame.f_locals]
 
-    assert frames(CleanUpUnhandledException, OOMBackoff) == frames()
+    assert frames(CleanUpUnhandledException, OOMBackoff) == [name for name in frames() if name != "_call_one"]

@@ -17,11 +17,15 @@ class EarlyCopy:
     "A copy of `tensor` on its way to the host."
 
     def __init__(self, tensor: Tensor) -> None:
-        self._tensor, self._version = weakref.ref(tensor), tensor._version  # It would pin the graph of a failed pass
+        self._tensor = weakref.ref(tensor)  # It would pin the graph of a failed pass
         self._arrived: torch.cuda.Event | None = None
-        if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
-            self._copy = tensor.detach().to("cpu", non_blocking=True)
-            self._arrived = torch.cuda.current_stream(tensor.device).record_event()
+        with (
+            torch._C.DisableTorchFunctionSubclass()
+        ):  # The copy is a plain tensor, since fastai's are slow to work with
+            self._version = tensor._version
+            if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
+                self._copy = tensor.detach().to("cpu", non_blocking=True)
+                self._arrived = torch.cuda.current_stream(tensor.device).record_event()
 
     def standing_for(self, tensor: Tensor) -> Tensor:
         "The copy if `tensor` is the original and has not changed, else `tensor`."

@@ -15,7 +15,7 @@ from fastai_memrecover import HalfPrecision, OOMBackoff
 
 from applications import APPLICATIONS, tabular
 from cards import Card, Cramped, FailOnce
-from learners import assert_same, convnet, fit, make_learner, outcome, resnet, vectors
+from learners import assert_same, convnet, fit, head, images, make_learner, outcome, resnet, vectors
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -250,27 +250,37 @@ def test_a_failed_compilation_is_reported_and_the_fit_goes_on(monkeypatch, capsy
     assert capsys.readouterr().out.count("Compiling failed") == 1
 
 
-def test_the_model_compiles_to_one_graph_that_later_fits_reuse(monkeypatch):
+def convolutional(**kwargs):
+    return learner(lambda: nn.Sequential(convnet(1)[:3], nn.Sequential(nn.BatchNorm2d(4), *head(4))), images, **kwargs)
+
+
+@pytest.mark.parametrize("make", [learner, convolutional])
+def test_the_model_compiles_to_one_graph_that_later_fits_reuse(monkeypatch, make):
     graphs = []
     torch.compiler.reset()
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graphs.append(graph) or graph)
-    learn = learner(items=(32, 16))
+    learn, uncompiled = make(items=(32, 16)), make(items=(32, 16))
     for _ in range(2):
-        learn.fit(1, cbs=HalfPrecision(compile=True))
+        for each, compiled in (learn, True), (uncompiled, False):
+            each.dls.train.shuffle = False
+            each.fit(1, cbs=HalfPrecision(compile=compiled))
     torch.compiler.reset()
     assert len(graphs) == 2  # Training and validation
+    torch.testing.assert_close(weights(learn), weights(uncompiled))
 
 
 @pytest.mark.cuda
-@DTYPES
-def test_a_compiled_fit_with_accumulation(dtype, capsys):
+@pytest.mark.parametrize(
+    "make, dtype", [(learner, torch.float16), (learner, torch.bfloat16), (convolutional, torch.float16)]
+)
+def test_a_compiled_fit_with_accumulation(make, dtype, capsys):
     def train(learn):
         if hasattr(learn, "half_precision"):
             learn.add_cb(HalfPrecision(compile=True))
         learn.fit(3, 0.1, cbs=GradientAccumulation(32))
 
     learn, _ = compare_with_fp32(
-        dtype, train, partial(learner, device="cuda", items=(96, 16), opt_func=optimizer.SGD), 0.05
+        dtype, train, partial(make, device="cuda", items=(96, 16), opt_func=optimizer.SGD), 0.05
     )
     assert learn.half_precision.history[-1].compiled and not capsys.readouterr().out
 

@@ -404,6 +404,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'fastai_memrecover.hooks.hook_keys': ('hooks.html#hook_keys', 'fastai_memrecover/hooks.py'),
                                          'fastai_memrecover.hooks.hooks_intercepted': ( 'hooks.html#hooks_intercepted',
                                                                                         'fastai_memrecover/hooks.py'),
+                                         'fastai_memrecover.hooks.hooks_on': ('hooks.html#hooks_on', 'fastai_memrecover/hooks.py'),
                                          'fastai_memrecover.hooks.hooks_that_raised': ( 'hooks.html#hooks_that_raised',
                                                                                         'fastai_memrecover/hooks.py'),
                                          'fastai_memrecover.hooks.muted': ('hooks.html#muted', 'fastai_memrecover/hooks.py'),

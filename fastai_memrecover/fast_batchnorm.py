@@ -47,10 +47,8 @@ def _is_watched(input: Tensor) -> bool:
     "Whether something may be waiting for `F.batch_norm`. fastai's tensors and a default device are not."
     if not has_torch_function((input,)):
         return False
-    modes = _get_current_function_mode_stack()
-    return not (type(input) is Tensor or isinstance(input, TensorBase)) or any(
-        type(m) is not DeviceContext for m in modes
-    )
+    known = type(input) is Tensor or isinstance(input, TensorBase)
+    return not known or any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def is_plain_batchnorm(module: Any) -> bool:
@@ -69,16 +67,15 @@ def fast_forward(
     rectified: bool = False,  # Has its result been seen to go straight to an in-place ReLU, perhaps with a shortcut?
 ) -> Tensor:
     "The `forward` of a plain BatchNorm. On small inputs it saves the Python around torch's kernels."
-    plain = type(input) is Tensor
-    if _is_watched(input) or not (
-        norm.training and norm.momentum is not None and input.ndim == 4 and input.size(0) > 1
-    ):
+    usual = not _is_watched(input) and norm.training and norm.momentum is not None
+    if not (usual and input.ndim == 4 and input.size(0) > 1):  # torch's own has the errors for a wrong shape
         return nn.BatchNorm2d.forward(norm, input)
     weights, buffers = norm._parameters, norm._buffers
     affine, running = (weights["weight"], weights["bias"]), (buffers["running_mean"], buffers["running_var"])
     buffers["num_batches_tracked"].add_(1)
     suits = _is_worth_it(input) and input.is_contiguous(memory_format=torch.channels_last)
     if suits and (start := _kernels(input.device, input.dtype)):
+        plain = type(input) is Tensor
         result, fill = start(input if plain else input.as_subclass(Tensor), *running, *affine, norm.momentum, norm.eps)
         if rectified and plain:
             return filled_on_use(result, fill)

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .hooks import all_hooks
+from .hooks import hooks_on
 from .logs import values_used_by
 from .nested import map_tensors
 
@@ -34,7 +34,7 @@ def detach_within(
     since: int,  # A `graph_mark`
 ) -> None:
     "Detach what has been computed `since`, in the attributes of `holders` and in the dictionaries among those."
-    hooks = [registry[at] for _, registry, at in all_hooks(("", module) for module in hooked)]
+    hooks = hooks_on(hooked)
     places = [
         getattr(each, "__dict__", {}) for each in (*holders, *(getattr(hook, "__self__", hook) for hook in hooks))
     ]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HookKey', 'attributes_replaced', 'set_forwards', 'forwards_replaced', 'forwards_wrapped', 'Around', 'all_hooks',
-           'hook_keys', 'own_hooks', 'hooks_intercepted', 'muted', 'hooks_that_raised']
+           'hooks_on', 'hook_keys', 'own_hooks', 'hooks_intercepted', 'muted', 'hooks_that_raised']
 
 # %% ../nbs/20_hooks.ipynb #a928e3f0
 import copy
@@ -105,6 +105,11 @@ def all_hooks(modules: Iterable[tuple[str, nn.Module]]) -> Iterator[tuple[HookKe
         for registry in (module._forward_pre_hooks, module._forward_hooks):
             for number, hook in registry.items():
                 yield _key(name, hook), registry, number
+
+
+def hooks_on(modules: Iterable[nn.Module]) -> list[Callable]:
+    "The forward hooks and pre-hooks of `modules`."
+    return [registry[at] for _, registry, at in all_hooks(("", module) for module in modules)]
 
 
 def hook_keys(modules: Mapping[str, nn.Module]) -> tuple[HookKey, ...]:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from .hooks import all_hooks
+from .hooks import hooks_on
 from .nested import tensors_in
 
 # %% ../nbs/64_logs.ipynb #2258a57c
@@ -38,9 +38,8 @@ def values_used_by(function: Any) -> tuple[Any, list]:
 
 def users_functions(modules: list[nn.Module]) -> list[Callable]:
     "The hooks on `modules`, and those of their `forward` methods that are no library's."
-    hooks = [registry[at] for _, registry, at in all_hooks(("", module) for module in modules)]
     kinds: set[Any] = set(map(type, modules))
-    return hooks + [kind.forward for kind in kinds if not kind.__module__.startswith(_LIBRARIES)]
+    return hooks_on(modules) + [kind.forward for kind in kinds if not kind.__module__.startswith(_LIBRARIES)]
 
 
 class Logs:

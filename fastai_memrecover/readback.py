@@ -19,9 +19,7 @@ class EarlyCopy:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = weakref.ref(tensor)  # It would pin the graph of a failed pass
         self._arrived: torch.cuda.Event | None = None
-        with (
-            torch._C.DisableTorchFunctionSubclass()
-        ):  # The copy is a plain tensor, since fastai's are slow to work with
+        with torch._C.DisableTorchFunctionSubclass():  # A plain copy, since fastai's tensors are slow to work with
             self._version = tensor._version
             if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
                 self._copy = tensor.detach().to("cpu", non_blocking=True)

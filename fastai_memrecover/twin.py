@@ -97,7 +97,7 @@ class Twin:
                 if is_plain_batchnorm(module)
             }
         wanted = set(halved)
-        for layer in filter(_is_large_and_frozen, model.modules()):
+        for layer in filter(_is_large_and_frozen, self._modules):
             if layer.weight in wanted:
                 self._forwards[layer] = functools.partial(_frozen_linear, layer, dtype)
                 wanted -= set(layer.parameters())
@@ -110,7 +110,7 @@ class Twin:
         self._copies = {weight: self._copy_of(weight, dtype, channels_last) for weight in halved if weight in wanted}
         self._slots = [
             (module._parameters, name, weight, self._copies[weight])
-            for module in model.modules()
+            for module in self._modules
             for name, weight in module._parameters.items()
             if weight in self._copies
         ]

@@ -69,8 +69,6 @@ class Watch:
 
     def learn(self) -> None:
         "Note which tensors the pass has changed."
-        if not self._copies and self._versions_now() == self._versions:
-            return
         changed = self._changed()
         for key in changed.union(self._copies):
             self._written[key] = self._written.get(key, False) or key in changed

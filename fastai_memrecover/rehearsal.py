@@ -62,7 +62,7 @@ def uncompiled() -> AbstractContextManager:
 
 @contextmanager
 def untuned() -> Iterator[None]:
-    "Keep cuDNN from timing its kernels inside this block. For the shapes of a sample, that is seconds wasted."
+    "Keep cuDNN from timing its kernels inside this block. For the shapes of a sample, that time is wasted."
     tuning = torch.backends.cudnn.benchmark
     try:
         torch.backends.cudnn.benchmark = False

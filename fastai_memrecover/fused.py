@@ -9,7 +9,7 @@ __all__ = ['fused_step']
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from fastai import optimizer
@@ -17,41 +17,63 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 
 # %% ../nbs/54_fused.ipynb #697c6ad6
-def _buffers(weights: list[Tensor], states: list[dict], name: str) -> list[Tensor]:
+class _Hypers(NamedTuple):
+    lr: float
+    wd: float
+    mom: float
+    sqr_mom: float
+    eps: float
+
+
+def _same_order(first: Tensor, second: Tensor) -> bool:
+    "Whether the values lie in the same order in memory, as the kernels assume."
+    return (first.is_contiguous() and second.is_contiguous()) or first.stride() == second.stride()
+
+
+def _buffers(weights: tuple, states: tuple[dict, ...], name: str) -> list[Tensor]:
     for weight, state in zip(weights, states, strict=True):
         if name not in state:
             state[name] = torch.zeros_like(weight)
-        elif state[name].stride() != weight.stride():  # Loaded from a fit in another layout
+        elif not _same_order(state[name], weight):  # Loaded from a fit in another layout
             state[name] = torch.empty_like(weight).copy_(state[name])
     return [state[name] for state in states]
 
 
-def _adam(weights: list, gradients: list, states: list[dict], hyper: dict, decay: float, decoupled: bool) -> None:
+def _adam(weights: tuple, gradients: tuple, states: tuple[dict, ...], hypers: _Hypers, decoupled: bool) -> None:
     averages, squares = _buffers(weights, states, "grad_avg"), _buffers(weights, states, "sqr_avg")
     count = states[0].get("step", 0) + 1
     counts = [torch.full((), float(count), dtype=torch.float32, device=weights[0].device)] * len(weights)
-    settings = {"lr": hyper["lr"], "beta1": hyper["mom"], "beta2": hyper["sqr_mom"], "eps": hyper["eps"]}
+    settings = {"lr": hypers.lr, "beta1": hypers.mom, "beta2": hypers.sqr_mom, "eps": hypers.eps}
     step = torch._fused_adamw_ if decoupled else torch._fused_adam_
     step(
-        weights, gradients, averages, squares, [], counts, weight_decay=decay, amsgrad=False, maximize=False, **settings
+        weights,
+        gradients,
+        averages,
+        squares,
+        [],
+        counts,
+        weight_decay=hypers.wd,
+        amsgrad=False,
+        maximize=False,
+        **settings,
     )
     for state in states:
         state["step"] = count
 
 
 def _sgd(
-    weights: list, gradients: list, states: list[dict], hyper: dict, decay: float, decoupled: bool, momentum: bool
+    weights: tuple, gradients: Any, states: tuple[dict, ...], hypers: _Hypers, decoupled: bool, momentum: bool
 ) -> None:
-    if decay and decoupled:
-        torch._foreach_mul_(weights, 1 - hyper["lr"] * decay)
-    elif decay:
-        torch._foreach_add_(gradients, weights, alpha=decay)
+    if hypers.wd and decoupled:
+        torch._foreach_mul_(weights, 1 - hypers.lr * hypers.wd)
+    elif hypers.wd:
+        torch._foreach_add_(gradients, weights, alpha=hypers.wd)
     if momentum:
         averages = _buffers(weights, states, "grad_avg")
-        torch._foreach_mul_(averages, hyper["mom"])
+        torch._foreach_mul_(averages, hypers.mom)
         torch._foreach_add_(averages, gradients)
         gradients = averages
-    torch._foreach_add_(weights, gradients, alpha=-hyper["lr"])
+    torch._foreach_add_(weights, gradients, alpha=-hypers.lr)
 
 
 def _recipe(opt: Any) -> tuple:
@@ -71,7 +93,7 @@ def _kernels() -> dict[tuple, Callable]:
     return kernels
 
 
-_KERNELS, _HYPERS = _kernels(), ("lr", "wd", "mom", "sqr_mom", "eps")
+_KERNELS = _kernels()
 
 
 @torch.no_grad()
@@ -80,19 +102,19 @@ def fused_step(opt: Any) -> bool:
     recipe = _recipe(opt) if type(opt) is Optimizer and "step" not in vars(opt) else None
     if (kernel := next((kernel for known, kernel in _KERNELS.items() if known == recipe), None)) is None:
         return False
-    groups: defaultdict[tuple, list[tuple]] = defaultdict(list)
-    for index, weights in enumerate(opt.param_lists):
+    groups: defaultdict[tuple, list[tuple]] = defaultdict(list)  # Each takes one call, whichever lists they are from
+    for weights, hyper in zip(opt.param_lists, opt.hypers, strict=True):
+        decaying = _Hypers(*(float(hyper.get(name, 0)) for name in _Hypers._fields))
+        undecayed = decaying._replace(wd=0.0)
         for weight in weights:
             if (gradient := weight.grad) is not None:
                 if gradient.is_sparse or weight.is_complex():
                     return False
-                if gradient.stride() != weight.stride():
+                if not _same_order(gradient, weight):
                     gradient = torch.empty_like(weight).copy_(gradient)
                 state = opt.state[weight]
-                groups[index, state.get("do_wd", True), state.get("step"), weight.dtype].append(
-                    (weight, gradient, state)
-                )
-    for (index, decays, *_), members in groups.items():
-        hyper = {name: float(value) for name, value in opt.hypers[index].items() if name in _HYPERS}
-        kernel(*map(list, zip(*members, strict=True)), hyper, hyper["wd"] if decays else 0.0)
+                key = decaying if state.get("do_wd", True) else undecayed, state.get("step"), weight.dtype
+                groups[key].append((weight, gradient, state))
+    for (hypers, *_), members in groups.items():
+        kernel(*zip(*members, strict=True), hypers)
     return True

@@ -34,20 +34,21 @@ class DroppedZeros:
     "The weights whose gradient is None in place of zeros."
 
     def __init__(self) -> None:
-        self._owed: dict[Tensor, None] = {}
+        self._owed: list[Tensor] = []
 
     def drop(self, weights: Iterable[Tensor]) -> None:
         "Drop the gradients of `weights`, which are zeros or about to be zeroed."
         for weight in weights:
             if weight.grad is not None:
-                weight.grad, self._owed[weight] = None, None
+                weight.grad = None
+                self._owed.append(weight)
 
     def refill(self) -> None:
         "Give zeros to the weights that have had no gradient since."
         for weight in self._owed:
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        self._owed = {}
+        self._owed = []
 
 # %% ../nbs/60_gradients.ipynb #5f048c30
 class GradientRecord:

@@ -136,7 +136,7 @@ class HalfPrecision(LocalBatches):
                 raise ValueError("HalfPrecision cannot run in parallel_ctx. Use distrib_ctx for several GPUs.")
             dtype = self.option("dtype", None) or default_dtype(device_of(model))
             self._use(Setup(dtype, suits_channels_last(model), self.option("compile", False)))
-        elif not self._twin.is_current(model):
+        elif not self._twin.suits(model, self.learn.training):
             self._use(self._setup)
         assert self._twin is not None
         return self._twin
@@ -145,7 +145,7 @@ class HalfPrecision(LocalBatches):
         model, self._twin, self._setup = self.learn.model, None, setup
         device, size = device_of(model), size_of([*model.parameters()]) // 2
         flow = trace_flow(model, self.learn.xb, {}, device)
-        build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled)
+        build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled, self.learn.training)
         self._twin, self._proven = place(self.learn, build, lambda: ("the model's half copy", size, device)), set()
         if self.history[-1:] != [setup]:
             self.record(setup)

@@ -42,10 +42,24 @@ def _frozen_linear(layer: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
     return _FrozenProduct.apply(rows, layer.weight, layer.bias).view(*input.shape[:-1], -1)
 
 
+def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    return getattr(getattr(module, "forward", None), "__func__", None) is kind.forward
+
+
 def _is_large_and_frozen(module: nn.Module) -> bool:
-    plain = getattr(getattr(module, "forward", None), "__func__", None) is nn.Linear.forward
-    weights = list(module.parameters()) if plain else []
-    return plain and weights[0].numel() >= _LARGE and not any(weight.requires_grad for weight in weights)
+    weights = list(module.parameters()) if _is_plain(module, nn.Linear) else []
+    return bool(weights) and weights[0].numel() >= _LARGE and not any(weight.requires_grad for weight in weights)
+
+
+def _is_spatial(weight: Tensor) -> bool:
+    return weight.ndim == 4 and weight.shape[2:] != (1, 1)
+
+
+def _channels_last_convolution(layer: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
+    weight = layer.weight
+    if torch.is_grad_enabled():
+        weight = weight.flatten().view_as(weight)  # So that its gradient comes back in the usual layout
+    return layer._conv_forward(input, weight.to(dtype, memory_format=torch.channels_last), layer.bias)
 
 # %% ../nbs/52_twin.ipynb #d5929725
 @functools.cache
@@ -82,8 +96,10 @@ def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
 class Twin:
     "Half-precision copies of the weights of `model`, and the means to run it on them."
 
-    def __init__(self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool) -> None:
-        self.model, self._compiled = model, compiled
+    def __init__(
+        self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool, training: bool
+    ) -> None:
+        self.model, self._compiled, self._can_train = model, compiled, training or compiled
         self.weights = list(model.parameters())
         self._modules = list(model.modules())
         self._built_for = self._circumstances()
@@ -97,10 +113,15 @@ class Twin:
                 if is_plain_batchnorm(module)
             }
         wanted = set(halved)
-        for layer in filter(_is_large_and_frozen, self._modules):
-            if layer.weight in wanted:
+        cast_at_use = (nn.Linear, nn.Conv2d) if compiled or not training else ()
+        for layer in [module for module in self._modules if module._parameters.get("weight") in wanted]:
+            if _is_large_and_frozen(layer):
                 self._forwards[layer] = functools.partial(_frozen_linear, layer, dtype)
-                wanted -= set(layer.parameters())
+            elif not any(_is_plain(layer, kind) for kind in cast_at_use):
+                continue
+            elif channels_last and _is_spatial(layer.weight):  # Autocast sees to the others
+                self._forwards[layer] = functools.partial(_channels_last_convolution, layer, dtype)
+            wanted -= set(layer.parameters())
         if compiled:
             self._forwards = {module: _as_function(forward) for module, forward in self._forwards.items()}
         self._forwards[model] = (_Compiled if compiled else Autocast)(
@@ -122,8 +143,7 @@ class Twin:
 
     @staticmethod
     def _copy_of(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
-        spatial = channels_last and weight.ndim == 4 and weight.shape[2:] != (1, 1)
-        layout = torch.channels_last if spatial else torch.preserve_format
+        layout = torch.channels_last if channels_last and _is_spatial(weight) else torch.preserve_format
         copy = nn.Parameter(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
         if copy.requires_grad:
             copy.register_post_accumulate_grad_hook(functools.partial(_hand_over_gradient, weight))
@@ -135,9 +155,9 @@ class Twin:
     def _circumstances(self) -> tuple:
         return [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
 
-    def is_current(self, model: nn.Module) -> bool:
-        "Whether this is the twin of `model` as it is frozen and hooked now."
-        return model is self.model and self._built_for == self._circumstances()
+    def suits(self, model: nn.Module, training: bool) -> bool:
+        "Whether this is the twin for a pass through `model`, as it is frozen and hooked now."
+        return model is self.model and training <= self._can_train and self._built_for == self._circumstances()
 
     def refresh(self) -> None:
         "Get ready for a pass: make the copies equal to the weights."

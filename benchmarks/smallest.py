@@ -15,7 +15,7 @@ from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
 
 from cases import TUNED
 
-STARTS = {"ResNet-50, 6 GiB": (4400, 2000), "ConvNeXt-L, 8 GiB": (5400, None), "ResNeXt-29, 8 GiB": (6800, 2000)}
+STARTS = {"ResNet-50, 6 GiB": (3800, 1600), "ConvNeXt-L, 8 GiB": (4400, None), "ResNeXt-29, 8 GiB": (6200, 1600)}
 PATIENCE = 60  # Seconds, after which no smaller limit is started
 
 
@@ -36,7 +36,6 @@ def trains(case, model, limit, exact):
 
 
 def descend(name, limit, exact):
-    torch.backends.cudnn.benchmark = False
     case, end = TUNED[name], time.monotonic() + PATIENCE
     model = case.model()
     gc.freeze()

@@ -43,7 +43,7 @@ def _adam(weights: tuple, gradients: tuple, states: tuple[dict, ...], hypers: _H
     averages, squares = _buffers(weights, states, "grad_avg"), _buffers(weights, states, "sqr_avg")
     count = states[0].get("step", 0) + 1
     counts = [torch.full((), float(count), dtype=torch.float32, device=weights[0].device)] * len(weights)
-    settings = {"lr": hypers.lr, "beta1": hypers.mom, "beta2": hypers.sqr_mom, "eps": hypers.eps}
+    settings: dict = {"lr": hypers.lr, "beta1": hypers.mom, "beta2": hypers.sqr_mom, "eps": hypers.eps}
     step = torch._fused_adamw_ if decoupled else torch._fused_adam_
     step(
         weights,

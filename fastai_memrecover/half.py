@@ -24,12 +24,13 @@ from .conversion import check_dtype
 from .device import device_of
 from .fused import fused_step
 from .gradients import DroppedZeros, are_zero
+from .graphs import graph_mark
 from .messages import say
-from .nested import size_of, tensors_in
+from .nested import map_tensors, size_of, tensors_in
 from .placing import place
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
-from .repair import optimized_weights, weights_of
+from .repair import drop_graph, optimized_weights, weights_of
 from .rewinding import BatchUndo, zero_grad_replaced
 from .roles import trace_flow
 from .scaling import LossScale, Overflow, check_prediction
@@ -75,6 +76,7 @@ class _Pass:
 
     twin: Twin | None  # None if it is being done again in fp32
     undo: BatchUndo | None  # None if it cannot be done again
+    retains_graph: bool  # Part of the graph is from `before_batch`, and a backward pass that overflows must leave that
 
     def accept(self) -> None:
         if self.undo is not None:
@@ -102,6 +104,7 @@ class HalfPrecision(LocalBatches):
         self._twin: Twin | None = None
         self._pass: _Pass | None = None
         self._loss: EarlyCopy | None = None
+        self._mark = 0  # Of the graph, at the start of the batch
 
     def before_fit(self) -> None:
         "Refuse what cannot work, before anything is changed."
@@ -119,9 +122,15 @@ class HalfPrecision(LocalBatches):
         if type(self.learn.opt) is Optimizer:
             self._spent.drop(w for w in optimized_weights(self.learn) if w.grad is not None and are_zero([w.grad]))
 
+    def before_batch(self) -> None:
+        "Note how far the graph has got, before other callbacks add to it."
+        self._mark = graph_mark()
+
     def after_fit(self) -> None:
         "Free the half copies, and leave gradients as fastai does."
         if self._pass is None:  # Else a callback has validated in the middle of a pass
+            if self._twin:
+                self._twin.secure_gradients()
             self._twin, self._loss, self._habits.inventory = None, None, None
             self._spent.refill()
 
@@ -153,18 +162,15 @@ class HalfPrecision(LocalBatches):
     def around_batch(self, run: Callable) -> None:
         "Run the batch on the half copies. Do it again if it overflows, or if compiling or channels-last fails."
         __tracebackhide__ = True
-        learn, outer = self.learn, self._pass
+        learn, outer, has_graph = self.learn, self._pass, graph_mark() > self._mark
         if self._twin is None and any(map(nn.parameter.is_lazy, learn.model.parameters())):
             return run()  # It has no weights to copy until this batch has made them
         twin, kind = self._current_twin(), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
-        may_repeat = kind not in self._proven or self._setup.dtype is torch.float16
+        may_overflow = self._setup.dtype is torch.float16
+        may_repeat = (may_overflow or kind not in self._proven) and not ranks_share_batchnorm(learn.model)
         self._proven.add(kind)
-        current = _Pass(
-            twin,
-            BatchUndo(learn, device_of(learn.model), self._habits)
-            if may_repeat and not ranks_share_batchnorm(learn.model)
-            else None,
-        )
+        undo = BatchUndo(learn, device_of(learn.model), self._habits) if may_repeat else None
+        current = _Pass(twin, undo, retains_graph=has_graph and may_overflow)
         try:
             self._pass = current
             with zero_grad_replaced(learn, self._spent.drop):  # Faster than zeroing, and it frees their memory
@@ -172,6 +178,10 @@ class HalfPrecision(LocalBatches):
                     pass
         finally:
             self._pass = outer
+        if current.retains_graph:
+            results = map_tensors(Tensor.detach, (learn.pred, learn.loss, learn.loss_grad))
+            drop_graph(learn, since=self._mark)
+            learn.pred, learn.loss, learn.loss_grad = results
 
     def _attempt(self, run: Callable, current: _Pass) -> bool:
         __tracebackhide__ = True
@@ -210,8 +220,12 @@ class HalfPrecision(LocalBatches):
         if not (self._pass and (twin := self._pass.twin)):
             return backward()
 
+        retains_graph = self._pass.retains_graph
+
         def run(scaled: Tensor) -> None:
             learn.loss_grad = scaled
+            if retains_graph:  # fastai passes no arguments. The clone avoids a cycle.
+                scaled.backward = partial(scaled.clone().backward, retain_graph=True)  # type: ignore[method-assign]
             # On this thread, the hooks that hand over gradients need not fight for the interpreter.
             with twin.swapped_in(), torch.autograd.set_multithreading_enabled(False):
                 backward()

@@ -22,7 +22,7 @@ from torch.nn.parameter import is_lazy
 
 from .graphs import graph_mark
 from .hooks import attributes_replaced
-from .repair import drop_graph, optimized_weights, optimizer_state, original_loss
+from .repair import drop_graph, loss_modules, optimized_weights, optimizer_state, original_loss
 from .undo import Habits, ModelUndo
 
 # %% ../nbs/46_rewinding.ipynb #0d2b3838
@@ -38,7 +38,7 @@ class BatchUndo(ModelUndo):
 
     def __init__(self, learn: Learner, device: torch.device, habits: Habits) -> None:
         loss, weights = original_loss(learn), optimized_weights(learn) if learn.training else None
-        roots = [learn.model, *(each for each in (loss, getattr(loss, "func", None)) if isinstance(each, nn.Module))]
+        roots = [learn.model, *loss_modules(learn)]
         _drop_skip_connections(habits.inventory.modules if habits.inventory else learn.model.modules())
         self._learn, self._xb, self._yb = learn, learn.xb, learn.yb
         self._mark = graph_mark()

@@ -12,54 +12,15 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .casting import casting_forward, is_spatial
 from .conversion import Autocast, pinned_forward
 from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
 from .hooks import set_forwards
 from .nested import map_tensors
 from .roles import Flow, assign_roles
-
-# %% ../nbs/52_twin.ipynb #4adcb2a0
-_LARGE = 2**17  # Weights in a layer, from which a second cast takes little time beside the layer's own
-
-
-class _FrozenProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        context.save_for_backward(weight)
-        return F.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ context.saved_tensors[0].to(gradient.dtype), None, None
-
-
-def _frozen_linear(layer: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
-    rows = input.to(dtype).reshape(-1, layer.in_features)  # Else the function returns a view, which is read-only
-    return _FrozenProduct.apply(rows, layer.weight, layer.bias).view(*input.shape[:-1], -1)
-
-
-def _is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    return getattr(getattr(module, "forward", None), "__func__", None) is kind.forward
-
-
-def _is_large_and_frozen(module: nn.Module) -> bool:
-    weights = list(module.parameters()) if _is_plain(module, nn.Linear) else []
-    return bool(weights) and weights[0].numel() >= _LARGE and not any(weight.requires_grad for weight in weights)
-
-
-def _is_spatial(weight: Tensor) -> bool:
-    return weight.ndim == 4 and weight.shape[2:] != (1, 1)
-
-
-def _channels_last_convolution(layer: Any, dtype: torch.dtype, input: Tensor) -> Tensor:
-    weight = layer.weight
-    if torch.is_grad_enabled():
-        weight = weight.flatten().view_as(weight)  # So that its gradient comes back in the usual layout
-    return layer._conv_forward(input, weight.to(dtype, memory_format=torch.channels_last), layer.bias)
 
 # %% ../nbs/52_twin.ipynb #d5929725
 @functools.cache
@@ -113,15 +74,11 @@ class Twin:
                 if is_plain_batchnorm(module)
             }
         wanted = set(halved)
-        cast_at_use = (nn.Linear, nn.Conv2d) if compiled or not training else ()
         for layer in [module for module in self._modules if module._parameters.get("weight") in wanted]:
-            if _is_large_and_frozen(layer):
-                self._forwards[layer] = functools.partial(_frozen_linear, layer, dtype)
-            elif not any(_is_plain(layer, kind) for kind in cast_at_use):
-                continue
-            elif channels_last and _is_spatial(layer.weight):  # Autocast sees to the others
-                self._forwards[layer] = functools.partial(_channels_last_convolution, layer, dtype)
-            wanted -= set(layer.parameters())
+            if forward := casting_forward(layer, dtype, channels_last, copies_pay=training and not compiled):
+                wanted -= set(layer.parameters())
+                if forward != layer.forward:
+                    self._forwards[layer] = forward
         if compiled:
             self._forwards = {module: _as_function(forward) for module, forward in self._forwards.items()}
         self._forwards[model] = (_Compiled if compiled else Autocast)(
@@ -143,7 +100,7 @@ class Twin:
 
     @staticmethod
     def _copy_of(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
-        layout = torch.channels_last if channels_last and _is_spatial(weight) else torch.preserve_format
+        layout = torch.channels_last if channels_last and is_spatial(weight) else torch.preserve_format
         copy = nn.Parameter(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
         if copy.requires_grad:
             copy.register_post_accumulate_grad_hook(functools.partial(_hand_over_gradient, weight))
@@ -164,8 +121,12 @@ class Twin:
         with torch.no_grad():
             for copies, weights in self._groups:
                 torch._foreach_copy_(copies, weights)
+        self.secure_gradients()
+
+    def secure_gradients(self) -> None:
+        "Move the gradients that have outlasted their batch, since the next CUDA graph will write over them."
         for weight in self.weights if self._compiled else ():
-            if weight.grad is not None and weight not in self._copies:  # A CUDA graph is about to write over it
+            if weight.grad is not None and weight not in self._copies:
                 weight.grad = weight.grad.clone()
 
     def swap(self, half: bool) -> None:

@@ -7,7 +7,10 @@ import pytest
 import torch
 from fastai.callback.all import Callback, GradientAccumulation
 from fastai.callback.hook import hook_output, hook_outputs
+from fastai.losses import BaseLoss
+from fastai.optimizer import SGD
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 
 from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBackoff, free_memory
 from fastai_memrecover.gradients import Gradients
@@ -77,6 +80,10 @@ def in_a_loss(learn):
     learn.loss_func = FeatureLoss()
 
 
+def in_a_flattened_loss(learn):
+    learn.loss_func = BaseLoss(FeatureLoss)
+
+
 def in_a_callbacks_dictionary(learn):
     learn.add_cb(Callback(after_pred=lambda cb: vars(cb).setdefault("seen", {}).update(pred=cb.pred)))
 
@@ -91,7 +98,9 @@ def in_a_hooks_dictionary(learn):
 
 
 @pytest.mark.parametrize("where", ["before_backward", "backward"])
-@pytest.mark.parametrize("keep", [in_a_loss, in_a_callbacks_dictionary, in_a_loose_hook, in_a_hooks_dictionary])
+@pytest.mark.parametrize(
+    "keep", [in_a_loss, in_a_flattened_loss, in_a_callbacks_dictionary, in_a_loose_hook, in_a_hooks_dictionary]
+)
 def test_a_tensor_that_is_kept_does_not_hold_the_failed_pass(keep, where):
     def note(*_):
         if learn.training and learn.iter == 0:
@@ -125,3 +134,36 @@ def test_the_copy_of_accumulated_gradients_is_gone_before_the_step():
     counts = []
     make_learner(mlp, vectors).fit(1, cbs=[OOMBackoff, GradientAccumulation(32), Callback(before_step=count)])
     assert counts == [0, 0, 0]
+
+
+class LargePenalty(Penalty):
+    "It makes the loss so large that fp16 overflows."
+
+    def after_loss(self):
+        self.learn.loss_grad = 1e3 * (self.learn.loss_grad + self.penalty_now)
+
+
+@pytest.mark.parametrize("cbs", [[], [OOMBackoff]])
+def test_it_outlasts_a_backward_pass_that_overflows_and_the_rest_does_not_outlast_the_batch(cbs):
+    def trained(*more):
+        learn = make_learner(mlp, vectors, dtype=torch.float32, opt_func=SGD, cbs=[LargePenalty, *more])
+        start, results, alive = parameters_to_vector(learn.model.parameters()).detach(), weakref.WeakSet(), []
+        learn.model[0].register_forward_hook(lambda *call: results.add(call[-1].untyped_storage()))
+        learn.fit(1, 1e-4, cbs=Callback(after_pred=lambda cb: cb.training and alive.append(len(results))))
+        return parameters_to_vector(learn.model.parameters()) - start, alive
+
+    (expected, batches), (moved, attempts) = trained(), trained(HalfPrecision(torch.float16), *cbs)
+    assert len(attempts) > len(batches) and set(attempts) == {1}
+    assert (moved - expected).norm() < 0.01 * expected.norm()
+
+
+def test_running_out_of_memory_inside_it_is_reported_as_that():
+    class Failing(Penalty):
+        def before_batch(self):
+            squares = self.model[0].weight.square()
+            squares.register_hook(self.fail_once.fail)
+            self.penalty_now = squares.tanh().sum()
+
+    learn = make_learner(mlp, vectors, cbs=[OOMBackoff, FailOnce("nowhere"), Failing])
+    with pytest.raises(torch.OutOfMemoryError):
+        learn.fit(1)

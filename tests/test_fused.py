@@ -13,15 +13,18 @@ from fastai_memrecover.fused import fused_step
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("decouple_wd", [True, False])
 @pytest.mark.parametrize("make", [Adam, SGD, partial(SGD, mom=0.9)])
-def test_the_same_weights_and_state_under_a_changing_schedule(make, decouple_wd, device):
+@pytest.mark.parametrize("one_rate", [True, False])
+def test_the_same_weights_and_state_under_a_changing_schedule(make, decouple_wd, device, one_rate):
     torch.manual_seed(0)
-    groups = [[torch.randn(shape, device=device) for shape in [(4, 3, 2, 2), (5,), (2, 3)]] for _ in range(2)]
+    groups = [[torch.randn(shape, device=device) for shape in [(4, 3, 2, 2), (5,), (2, 3, 1, 1)]] for _ in range(2)]
     groups[1][0] = groups[1][0].contiguous(memory_format=torch.channels_last)
     stock, fast = (make(copy.deepcopy(groups), lr=0.1, wd=0.1, decouple_wd=decouple_wd) for _ in range(2))
     for step in range(20):
         gradients = [torch.randn(weight.shape, device=device) for group in groups for weight in group]
+        gradients[-1] = gradients[-1].as_strided((2, 3, 1, 1), (3, 1, 3, 3))  # As a compiled convolution gives it
+        rate = 0.1 / (1 + step)
         for opt in stock, fast:
-            opt.set_hypers(lr=slice(0.01, 0.1 / (1 + step)), mom=0.95 - 0.005 * step)
+            opt.set_hypers(lr=rate if one_rate else slice(0.01, rate), mom=0.95 - 0.005 * step)
             opt.state[opt.param_lists[0][1]]["do_wd"] = False
             for index, (weight, *_) in enumerate(opt.all_params()):
                 weight.grad = None if index == 2 and step % 3 else gradients[index].clone()

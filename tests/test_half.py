@@ -6,7 +6,14 @@ from functools import partial
 import pytest
 import torch
 from fastai import optimizer
-from fastai.callback.all import Callback, GradientAccumulation, GradientClip, SaveModelCallback
+from fastai.callback.all import (
+    Callback,
+    CancelTrainException,
+    CancelValidException,
+    GradientAccumulation,
+    GradientClip,
+    SaveModelCallback,
+)
 from fastai.layers import Lambda
 from fastai.torch_core import params
 from torch import nn
@@ -30,6 +37,10 @@ def network():
 
 def learner(model=network, data=vectors, **kwargs):
     return make_learner(model, data, dtype=torch.float32, splitter=lambda model: [*map(params, model)], **kwargs)
+
+
+def stop(exception):
+    raise exception
 
 
 def weights(learn):
@@ -283,6 +294,40 @@ def test_a_compiled_fit_with_accumulation(make, dtype, capsys):
         dtype, train, partial(make, device="cuda", items=(96, 16), opt_func=optimizer.SGD), 0.05
     )
     assert learn.half_precision.history[-1].compiled and not capsys.readouterr().out
+
+
+@pytest.mark.cuda
+def test_accumulated_gradients_outlast_another_learners_compiled_fit():
+    def compiled():
+        return convolutional(device="cuda", items=(80, 16), cbs=HalfPrecision(compile=True))
+
+    learn = compiled()
+    learn.fit(1, cbs=[GradientAccumulation(64), Callback(before_validate=lambda _: stop(CancelValidException))])
+    before = [weight.grad.cpu() for weight in learn.model.parameters()]
+    compiled().fit(1)
+    assert any(gradient.any() for gradient in before)
+    torch.testing.assert_close([weight.grad.cpu() for weight in learn.model.parameters()], before, rtol=0, atol=0)
+
+
+@DEVICES
+@DTYPES
+@pytest.mark.parametrize("make", [learner, convolutional])
+def test_predicting_keeps_no_copies_and_gives_what_a_fit_validates_with(make, dtype, device):
+    learn, seen, validated = make(device=device, cbs=HalfPrecision(dtype)), [], []
+    first = next(module for module in learn.model.modules() if isinstance(module, (nn.Linear, nn.Conv2d)))
+    first.register_forward_hook(lambda layer, x, y: seen.append((layer.weight.dtype, y.dtype)))
+    learn.fit(1, cbs=Callback(after_pred=lambda cb: cb.training or validated.append(cb.pred.cpu())))
+    assert set(seen) == {(dtype, dtype)}
+    seen.clear()
+    assert torch.equal(learn.get_preds(act=lambda x: x)[0], torch.cat(validated))
+    assert set(seen) == {(torch.float32, dtype)}
+
+
+def test_a_fit_that_starts_by_validating_still_trains_on_copies():
+    learn, seen = learner(cbs=HalfPrecision(torch.bfloat16)), []
+    learn.model[0][0].register_forward_hook(lambda layer, *_: seen.append((layer.training, layer.weight.dtype)))
+    learn.fit(2, cbs=Callback(before_train=lambda cb: cb.epoch or stop(CancelTrainException)))
+    assert seen[0] == (False, torch.float32) and {dtype for training, dtype in seen if training} == {torch.bfloat16}
 
 
 @DEVICES

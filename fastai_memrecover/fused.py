@@ -103,18 +103,20 @@ def fused_step(opt: Any) -> bool:
     if (kernel := next((kernel for known, kernel in _KERNELS.items() if known == recipe), None)) is None:
         return False
     groups: defaultdict[tuple, list[tuple]] = defaultdict(list)  # Each takes one call, whichever lists they are from
+    seen: set[int] = set()
     for weights, hyper in zip(opt.param_lists, opt.hypers, strict=True):
         decaying = _Hypers(*(float(hyper.get(name, 0)) for name in _Hypers._fields))
         undecayed = decaying._replace(wd=0.0)
         for weight in weights:
             if (gradient := weight.grad) is not None:
-                if gradient.is_sparse or weight.is_complex():
+                if gradient.is_sparse or weight.is_complex() or id(weight) in seen:  # fastai steps a tied one twice
                     return False
+                seen.add(id(weight))
                 if not _same_order(gradient, weight):
                     gradient = torch.empty_like(weight).copy_(gradient)
                 state = opt.state[weight]
-                key = decaying if state.get("do_wd", True) else undecayed, state.get("step"), weight.dtype
-                groups[key].append((weight, gradient, state))
+                hypers = decaying if state.get("do_wd", True) else undecayed
+                groups[hypers, state.get("step"), weight.dtype, weight.get_device()].append((weight, gradient, state))
     for (hypers, *_), members in groups.items():
         kernel(*zip(*members, strict=True), hypers)
     return True

@@ -26,11 +26,11 @@ from .fused import fused_step
 from .gradients import DroppedZeros, are_zero
 from .graphs import graph_mark
 from .messages import say
-from .nested import map_tensors, size_of, tensors_in
+from .nested import size_of, tensors_in
 from .placing import place
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
-from .repair import drop_graph, optimized_weights, weights_of
+from .repair import detach_pass, optimized_weights, weights_of
 from .rewinding import BatchUndo, zero_grad_replaced
 from .roles import trace_flow
 from .scaling import LossScale, Overflow, check_prediction
@@ -44,6 +44,11 @@ class Setup(NamedTuple):
     dtype: torch.dtype
     channels_last: bool
     compiled: bool
+    needs_copies: bool = False  # Has the model failed on weights that are cast at use?
+
+    def is_lean(self, training: bool) -> bool:
+        "Whether plain layers are cast at use."
+        return not self.needs_copies and (self.compiled or not training)
 
 # %% ../nbs/03_half.ipynb #a1c28a2a
 def default_dtype(device: torch.device) -> torch.dtype:
@@ -56,10 +61,12 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
-def fallback(setup: Setup, error: Exception) -> Setup | None:
+def fallback(setup: Setup, error: Exception, lean: bool) -> Setup | None:
     "The setup to try when `error` is the fault of `setup`, else None."
     if setup.channels_last and isinstance(error, RuntimeError) and re.search("view|contiguous", str(error)):
         return setup._replace(channels_last=False)
+    if lean and isinstance(error, RuntimeError) and re.search("[Ff]loat16|Half(?!Precision)", str(error)):
+        return setup._replace(needs_copies=True)
     *_, (origin, _) = walk_tb(error.__traceback__)
     modules = type(error).__module__, origin.f_globals.get("__name__", "")
     compiler = "torch._dynamo", "torch._inductor", "torch._functorch", "triton"
@@ -76,7 +83,7 @@ class _Pass:
 
     twin: Twin | None  # None if it is being done again in fp32
     undo: BatchUndo | None  # None if it cannot be done again
-    retains_graph: bool  # Part of the graph is from `before_batch`, and a backward pass that overflows must leave that
+    mark: int  # Of the graph, after `before_batch`
 
     def accept(self) -> None:
         if self.undo is not None:
@@ -104,7 +111,7 @@ class HalfPrecision(LocalBatches):
         self._twin: Twin | None = None
         self._pass: _Pass | None = None
         self._loss: EarlyCopy | None = None
-        self._mark = 0  # Of the graph, at the start of the batch
+        self._mark = 0  # Of the graph, before `before_batch`
 
     def before_fit(self) -> None:
         "Refuse what cannot work, before anything is changed."
@@ -145,7 +152,7 @@ class HalfPrecision(LocalBatches):
                 raise ValueError("HalfPrecision cannot run in parallel_ctx. Use distrib_ctx for several GPUs.")
             dtype = self.option("dtype", None) or default_dtype(device_of(model))
             self._use(Setup(dtype, suits_channels_last(model), self.option("compile", False)))
-        elif not self._twin.suits(model, self.learn.training):
+        elif not self._twin.is_current(model) or (self._twin.lean and not self._setup.is_lean(self.learn.training)):
             self._use(self._setup)
         assert self._twin is not None
         return self._twin
@@ -153,24 +160,23 @@ class HalfPrecision(LocalBatches):
     def _use(self, setup: Setup) -> None:
         model, self._twin, self._setup = self.learn.model, None, setup
         device, size = device_of(model), size_of([*model.parameters()]) // 2
-        flow = trace_flow(model, self.learn.xb, {}, device)
-        build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled, self.learn.training)
+        flow, lean = trace_flow(model, self.learn.xb, {}, device), setup.is_lean(self.learn.training)
+        build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled, lean)
         self._twin, self._proven = place(self.learn, build, lambda: ("the model's half copy", size, device)), set()
         if self.history[-1:] != [setup]:
             self.record(setup)
 
     def around_batch(self, run: Callable) -> None:
-        "Run the batch on the half copies. Do it again if it overflows, or if compiling or channels-last fails."
+        "Run the batch on the half copies. Do it again if it overflows, or if the setup fails."
         __tracebackhide__ = True
-        learn, outer, has_graph = self.learn, self._pass, graph_mark() > self._mark
+        learn, outer, mark = self.learn, self._pass, graph_mark()
         if self._twin is None and any(map(nn.parameter.is_lazy, learn.model.parameters())):
             return run()  # It has no weights to copy until this batch has made them
         twin, kind = self._current_twin(), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
         may_overflow = self._setup.dtype is torch.float16
         may_repeat = (may_overflow or kind not in self._proven) and not ranks_share_batchnorm(learn.model)
         self._proven.add(kind)
-        undo = BatchUndo(learn, device_of(learn.model), self._habits) if may_repeat else None
-        current = _Pass(twin, undo, retains_graph=has_graph and may_overflow)
+        current = _Pass(twin, BatchUndo(learn, device_of(learn.model), self._habits) if may_repeat else None, mark)
         try:
             self._pass = current
             with zero_grad_replaced(learn, self._spent.drop):  # Faster than zeroing, and it frees their memory
@@ -178,10 +184,6 @@ class HalfPrecision(LocalBatches):
                     pass
         finally:
             self._pass = outer
-        if current.retains_graph:
-            results = map_tensors(Tensor.detach, (learn.pred, learn.loss, learn.loss_grad))
-            drop_graph(learn, since=self._mark)
-            learn.pred, learn.loss, learn.loss_grad = results
 
     def _attempt(self, run: Callable, current: _Pass) -> bool:
         __tracebackhide__ = True
@@ -193,7 +195,8 @@ class HalfPrecision(LocalBatches):
             if current.twin and current.undo and self._setup.dtype is torch.float16:  # No backward pass has checked
                 check_prediction(self.learn.pred)
         except Exception as error:
-            setup = self._setup if isinstance(error, Overflow) else fallback(self._setup, error)
+            lean = bool(current.twin and current.twin.lean)
+            setup = self._setup if isinstance(error, Overflow) else fallback(self._setup, error, lean)
             if current.undo is None or setup is None or not current.undo.restore():
                 raise
             if setup.compiled < self._setup.compiled:
@@ -220,21 +223,22 @@ class HalfPrecision(LocalBatches):
         if not (self._pass and (twin := self._pass.twin)):
             return backward()
 
-        retains_graph = self._pass.retains_graph
-
-        def run(scaled: Tensor) -> None:
+        def run(scaled: Tensor, retain_graph: bool = False) -> None:
             learn.loss_grad = scaled
-            if retains_graph:  # fastai passes no arguments. The clone avoids a cycle.
+            if retain_graph:  # fastai passes no arguments. The clone avoids a cycle.
                 scaled.backward = partial(scaled.clone().backward, retain_graph=True)  # type: ignore[method-assign]
             # On this thread, the hooks that hand over gradients need not fight for the interpreter.
             with twin.swapped_in(), torch.autograd.set_multithreading_enabled(False):
                 backward()
             learn.loss_grad = loss
 
-        if self._setup.dtype is torch.float16:
-            self._scale.backward(loss, run, weights_of(learn))
-        else:
-            run(loss)
+        if self._setup.dtype is not torch.float16:
+            return run(loss)
+        # After an overflow, nothing would build again the part of the graph that is from `before_batch`.
+        retain_graph = self._pass.mark > self._mark
+        self._scale.backward(loss, partial(run, retain_graph=retain_graph), weights_of(learn))
+        if retain_graph:
+            detach_pass(learn, since=self._pass.mark)
 
     def after_backward(self) -> None:
         "The gradients are complete, so there is no going back."

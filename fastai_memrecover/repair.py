@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['original_loss', 'loss_modules', 'optimized_weights', 'optimizer_state', 'weights_of', 'lr_find_backup', 'set_hypers',
-           'run_all', 'repair', 'drop_graph', 'drop_tensors', 'was_cut_short']
+           'run_all', 'repair', 'detach_pass', 'drop_graph', 'drop_tensors', 'was_cut_short']
 
 # %% ../nbs/42_repair.ipynb #3c6988bb
 from collections.abc import Callable, Iterable
@@ -140,18 +140,22 @@ def _hooks_held_by(holders: list) -> list[Hook]:
     return [hook for hook in held if isinstance(hook, Hook)]
 
 
-def drop_graph(
+def detach_pass(
     learn: Learner,
-    since: int = 0,  # A `graph_mark`. What was computed before it keeps its gradient.
+    since: int,  # A `graph_mark`. What was computed before it keeps its gradient.
 ) -> None:
-    "Let go of the last pass, wherever the Learner, a callback, a module, the loss or a hook has kept a part of it."
+    "Free the graph of the last pass, wherever the Learner, a callback, a module, the loss or a hook has kept a part."
+    modules = [module for root in (learn.model, *loss_modules(learn)) for module in root.modules()]
+    holders = [*learn.cbs, original_loss(learn), *modules]
+    detach_within([learn, *holders, *_hooks_held_by(holders)], modules, since)
+
+
+def drop_graph(learn: Learner, since: int = 0) -> None:
+    "Let go of the results of the last pass too."
     learn.pred = learn.loss = learn.loss_grad = None
-    modules = list(learn.model.modules())
-    for hook in _hooks_held_by(modules):  # A U-Net's skip connections
+    for hook in _hooks_held_by([*learn.model.modules()]):  # A U-Net's skip connections
         hook.stored = None
-    of_loss = [module for root in loss_modules(learn) for module in root.modules()]
-    holders = [*learn.cbs, original_loss(learn), *of_loss]
-    detach_within([*holders, *modules, *_hooks_held_by(holders)], modules + of_loss, since)
+    detach_pass(learn, since)
 
 
 def drop_tensors(learn: Learner) -> None:

@@ -71,7 +71,7 @@ class Retry:
                     return attempt()
             except Exception as caught:
                 if self._first_error and "backward through the graph a second time" in str(caught):
-                    raise self._first_error from None  # It came inside a part of the graph that no attempt makes again
+                    raise caught from self._first_error  # That pass used up a part which is not made again
                 if self.done or not (isinstance(caught, NotRepeatable) or may_be_out_of_memory(caught, self.device)):
                     raise
                 error = caught

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .casting import casting_forward, is_spatial
+from .casting import casting_forwards, is_spatial
 from .conversion import Autocast, pinned_forward
 from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
@@ -58,9 +58,9 @@ class Twin:
     "Half-precision copies of the weights of `model`, and the means to run it on them."
 
     def __init__(
-        self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool, training: bool
+        self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool, lean: bool
     ) -> None:
-        self.model, self._compiled, self._can_train = model, compiled, training or compiled
+        self.model, self._compiled, self.lean = model, compiled, lean
         self.weights = list(model.parameters())
         self._modules = list(model.modules())
         self._built_for = self._circumstances()
@@ -74,11 +74,11 @@ class Twin:
                 if is_plain_batchnorm(module)
             }
         wanted = set(halved)
-        for layer in [module for module in self._modules if module._parameters.get("weight") in wanted]:
-            if forward := casting_forward(layer, dtype, channels_last, copies_pay=training and not compiled):
-                wanted -= set(layer.parameters())
-                if forward != layer.forward:
-                    self._forwards[layer] = forward
+        layers = [m for m in self._modules if "weight" in m._parameters and m._parameters["weight"] in wanted]
+        for layer, forward in casting_forwards(layers, dtype, channels_last, lean).items():
+            wanted -= set(layer.parameters())
+            if forward:
+                self._forwards[layer] = forward
         if compiled:
             self._forwards = {module: _as_function(forward) for module, forward in self._forwards.items()}
         self._forwards[model] = (_Compiled if compiled else Autocast)(
@@ -112,9 +112,9 @@ class Twin:
     def _circumstances(self) -> tuple:
         return [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
 
-    def suits(self, model: nn.Module, training: bool) -> bool:
-        "Whether this is the twin for a pass through `model`, as it is frozen and hooked now."
-        return model is self.model and training <= self._can_train and self._built_for == self._circumstances()
+    def is_current(self, model: nn.Module) -> bool:
+        "Whether this is the twin of `model` as it is frozen and hooked now."
+        return model is self.model and self._built_for == self._circumstances()
 
     def refresh(self) -> None:
         "Get ready for a pass: make the copies equal to the weights."

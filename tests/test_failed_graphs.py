@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -127,12 +128,15 @@ def test_what_was_computed_before_the_attempt_keeps_its_gradient():
     check_with_failures(lambda failing: make_learner(mlp, vectors, cbs=[Penalty, FailOnce("forward", [1] * failing)]))
 
 
-def test_the_copy_of_accumulated_gradients_is_gone_before_the_step():
+@pytest.mark.parametrize("repeating", [OOMBackoff, partial(HalfPrecision, torch.float16)])
+def test_the_copy_of_accumulated_gradients_is_gone_before_the_step(repeating):
     def count(cb):
         counts.append(len([each for each in live_objects(Gradients) if each._copies]))
 
     counts = []
-    make_learner(mlp, vectors).fit(1, cbs=[OOMBackoff, GradientAccumulation(32), Callback(before_step=count)])
+    make_learner(mlp, vectors, dtype=torch.float32).fit(
+        1, cbs=[repeating(), GradientAccumulation(32), Callback(before_step=count)]
+    )
     assert counts == [0, 0, 0]
 
 
@@ -144,9 +148,12 @@ class LargePenalty(Penalty):
 
 
 @pytest.mark.parametrize("cbs", [[], [OOMBackoff]])
-def test_it_outlasts_a_backward_pass_that_overflows_and_the_rest_does_not_outlast_the_batch(cbs):
+@pytest.mark.parametrize("accumulate", [16, 48])
+def test_it_outlasts_a_backward_pass_that_overflows_and_the_rest_does_not_outlast_the_batch(cbs, accumulate):
     def trained(*more):
-        learn = make_learner(mlp, vectors, dtype=torch.float32, opt_func=SGD, cbs=[LargePenalty, *more])
+        learn = make_learner(
+            mlp, vectors, dtype=torch.float32, opt_func=SGD, cbs=[LargePenalty, GradientAccumulation(accumulate), *more]
+        )
         start, results, alive = parameters_to_vector(learn.model.parameters()).detach(), weakref.WeakSet(), []
         learn.model[0].register_forward_hook(lambda *call: results.add(call[-1].untyped_storage()))
         learn.fit(1, 1e-4, cbs=Callback(after_pred=lambda cb: cb.training and alive.append(len(results))))
@@ -157,7 +164,17 @@ def test_it_outlasts_a_backward_pass_that_overflows_and_the_rest_does_not_outlas
     assert (moved - expected).norm() < 0.01 * expected.norm()
 
 
-def test_running_out_of_memory_inside_it_is_reported_as_that():
+def test_it_can_still_have_a_backward_pass_of_its_own_after_the_batch():
+    side = torch.ones((), requires_grad=True)
+    own = Callback(
+        before_batch=lambda cb: vars(cb).update(square=side.square()),
+        after_batch=lambda cb: cb.training and cb.square.backward(),
+    )
+    make_learner(mlp, vectors, dtype=torch.float32).fit(1, cbs=[HalfPrecision(torch.float16), own])
+    assert side.grad == 2 * 3
+
+
+def test_running_out_of_memory_inside_it_is_given_as_the_cause():
     class Failing(Penalty):
         def before_batch(self):
             squares = self.model[0].weight.square()
@@ -165,5 +182,6 @@ def test_running_out_of_memory_inside_it_is_reported_as_that():
             self.penalty_now = squares.tanh().sum()
 
     learn = make_learner(mlp, vectors, cbs=[OOMBackoff, FailOnce("nowhere"), Failing])
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(RuntimeError, match="a second time") as caught:
         learn.fit(1)
+    assert isinstance(caught.value.__cause__, torch.OutOfMemoryError)

@@ -39,3 +39,10 @@ def test_other_optimizers_are_left_alone(make):
     weight = torch.ones(2)
     weight.grad = torch.ones(2)
     assert not fused_step(make([weight], lr=0.1)) and (weight == 1).all()
+
+
+@pytest.mark.parametrize("make", [Adam, partial(SGD, mom=0.9)])
+def test_a_weight_in_two_groups_is_left_to_fastai(make):
+    weight = torch.ones(2)
+    weight.grad = torch.ones(2)
+    assert not fused_step(make([[weight], [weight]], lr=0.1)) and (weight == 1).all()

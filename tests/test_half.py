@@ -323,6 +323,24 @@ def test_predicting_keeps_no_copies_and_gives_what_a_fit_validates_with(make, dt
     assert set(seen) == {(torch.float32, dtype)}
 
 
+class OutsideAutocast(nn.Linear):
+    def __call__(self, x):
+        with torch.autocast("cpu", enabled=False):
+            return super().__call__(x)
+
+
+@DTYPES
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_layer_that_runs_outside_autocast_gets_its_copy_back(dtype, compiled, monkeypatch, capsys):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
+    torch.compiler.reset()
+    learn = learner(lambda: nn.Sequential(nn.Linear(6, 8), OutsideAutocast(8, 8), nn.Linear(8, 3)))
+    predictions, _ = learn.get_preds(cbs=(half := HalfPrecision(dtype, compiled)))
+    torch.compiler.reset()
+    torch.testing.assert_close(predictions, learn.get_preds()[0], rtol=0, atol=0.02)
+    assert half.history[-1].needs_copies and half.history[-1].compiled is compiled
+
+
 def test_a_fit_that_starts_by_validating_still_trains_on_copies():
     learn, seen = learner(cbs=HalfPrecision(torch.bfloat16)), []
     learn.model[0][0].register_forward_hook(lambda layer, *_: seen.append((layer.training, layer.weight.dtype)))

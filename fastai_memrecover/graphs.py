@@ -43,5 +43,6 @@ def detach_within(
     detach = partial(map_tensors, partial(_detach, since))
     for place in filter(lambda each: isinstance(each, dict), places + values):
         for key, value in list(place.items()):
-            if isinstance(value, (Tensor, list, tuple)) and (detached := detach(value)) is not value:
+            inert = isinstance(value, (Tensor, tuple)) or type(value) is list  # A subclass of list may be a loader
+            if inert and (detached := detach(value)) is not value:
                 place[key] = detached

@@ -10,6 +10,7 @@ __all__ = ['original_loss', 'loss_modules', 'optimized_weights', 'optimizer_stat
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from fastai.callback.fp16 import MixedPrecision, ModelToHalf, NonNativeMixedPrecision
@@ -147,7 +148,9 @@ def detach_pass(
     "Free the graph of the last pass, wherever the Learner, a callback, a module, the loss or a hook has kept a part."
     modules = [module for root in (learn.model, *loss_modules(learn)) for module in root.modules()]
     holders = [*learn.cbs, original_loss(learn), *modules]
-    detach_within([learn, *holders, *_hooks_held_by(holders)], modules, since)
+    results = SimpleNamespace(**{name: vars(learn).get(name) for name in ("pred", "loss", "loss_grad")})
+    detach_within([results, *holders, *_hooks_held_by(holders)], modules, since)
+    vars(learn).update(vars(results))
 
 
 def drop_graph(learn: Learner, since: int = 0) -> None:

@@ -114,6 +114,19 @@ def test_a_tensor_that_is_kept_does_not_hold_the_failed_pass(keep, where):
     assert alive.keys() == {0} and alive[0] > 1
 
 
+def test_a_loader_that_is_a_list_is_not_read_in_the_search():
+    class Shuffled(list):
+        def __iter__(self):
+            return (self[index] for index in torch.randperm(len(self)))
+
+    def make(failing):
+        learn = make_learner(mlp, vectors, cbs=FailOnce("backward", [1] * failing))
+        learn.fail_once.loader = learn.dls.loaders[0] = Shuffled(learn.dls.train)
+        return learn
+
+    check_with_failures(make)
+
+
 class Penalty(Callback):
     "Computed before the batch, so a retry does not compute it again."
 

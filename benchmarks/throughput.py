@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 from accelerate.utils import find_executable_batch_size
-from fastai.vision.all import Callback, GradientAccumulation
+from fastai.vision.all import Callback, GradientAccumulation, UnetBlock
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
 from fastai_memrecover.autocast import AutocastState
@@ -46,13 +46,16 @@ class Laps(Callback):
 
 @contextmanager
 def tidily(model):
-    "Without this, a peer that runs out of memory would leave autocast entered for the next."
+    "Without this, a peer that runs out of memory would leave autocast entered, and its activations, for the next."
     autocast = AutocastState(torch.device("cuda"))
     try:
         yield
     finally:
         autocast.restore()
         model.zero_grad()
+        for module in model.modules():
+            if isinstance(module, UnetBlock):
+                module.hook.stored = None
 
 
 def run(case, model, bs, prepare, split=1, **options):
@@ -113,7 +116,7 @@ def backing_off(case, model, prepare):
 
 
 def again(set_up, case, model):
-    "The second of two runs, when cuDNN and Triton have seen the shapes."
+    "The second of two runs, when cuDNN has built its kernels for the shapes."
     first = set_up(case, model)
     collect()
     second = set_up(case, model)

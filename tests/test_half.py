@@ -168,15 +168,19 @@ def test_save_model_and_loading_in_the_middle_of_a_fit():
     compare_with_fp32(torch.bfloat16, train)
 
 
-@pytest.mark.parametrize("first, second", [([HalfPrecision], []), ([], [HalfPrecision])])
-def test_a_fit_resumes_with_or_without_it(first, second):
+@DTYPES
+@pytest.mark.parametrize("half_epoch", [0, 1])
+def test_a_fit_resumes_with_or_without_it(half_epoch, dtype):
+    first, second = ([HalfPrecision(dtype)] if epoch == half_epoch else [] for epoch in range(2))
     stock, learn, resumed = learner(), learner(), learner()
+    start = weights(stock)
     stock.fit(2)
     learn.fit(1, cbs=first)
     resumed.dls = learn.dls
     resumed.load(learn.save("halfway").stem).fit(1, cbs=second)
     torch.testing.assert_close(outcome(resumed)["optimizer"], outcome(stock)["optimizer"], rtol=0.05, atol=1e-3)
-    torch.testing.assert_close(weights(resumed), weights(stock), rtol=0, atol=5e-3)
+    # Not weight by weight: Adam's first step is a whole one either way for a gradient that rounds across zero.
+    assert (weights(resumed) - weights(stock)).norm() <= 0.05 * (weights(stock) - start).norm()
 
 
 @pytest.mark.parametrize("event", ["before_batch", "after_pred", "after_backward", "after_batch"])

@@ -1086,6 +1086,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'fastai_memrecover.twin._compiled_run': ('twin.html#_compiled_run', 'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin._hand_over_gradient': ( 'twin.html#_hand_over_gradient',
                                                                                         'fastai_memrecover/twin.py'),
+                                        'fastai_memrecover.twin._relist': ('twin.html#_relist', 'fastai_memrecover/twin.py'),
                                         'fastai_memrecover.twin.suits_channels_last': ( 'twin.html#suits_channels_last',
                                                                                         'fastai_memrecover/twin.py')},
             'fastai_memrecover.undo': { 'fastai_memrecover.undo.Habits': ('undo.html#habits', 'fastai_memrecover/undo.py'),

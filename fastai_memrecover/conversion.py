@@ -116,5 +116,7 @@ def convert_to_half(
         weight.data, weight.grad = weight.data.to(dtype), None
     for module, precision in pinned.items():
         module.forward = pinned_forward(module, precision)
+        if isinstance(module, nn.RNNBase):
+            module.flatten_parameters()  # Or cuDNN would gather its weights again in every call
     model.forward = _FirstCall(model.forward, model, dtype, originals)
     return model

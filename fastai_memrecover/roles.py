@@ -160,7 +160,9 @@ def assign_roles(model: nn.Module, dtype: torch.dtype, flow: Flow) -> Roles:
     for name, module in modules.items():
         # Autocast would run these on fp32 copies of their input, which costs time and memory and gains nothing.
         fused_norm = isinstance(module, _FUSED_NORMS) and name in flow.inner
-        # And it would hand an RNN to a CPU library that may not have the dtype.
-        if (fused_norm or isinstance(module, nn.RNNBase)) and kept.isdisjoint(module.parameters()):
+        recurrent = isinstance(module, nn.RNNBase)  # And it would hand these to a CPU library that may lack the dtype
+        if (fused_norm or recurrent) and kept.isdisjoint(module.parameters()):
             pinned[module] = dtype
+        elif recurrent and next(module.parameters()).is_cpu:
+            pinned[module] = torch.float32
     return Roles([weight for weight in model.parameters() if weight not in kept and weight.is_floating_point()], pinned)

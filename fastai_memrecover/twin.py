@@ -7,6 +7,7 @@ __all__ = ['suits_channels_last', 'Twin']
 
 # %% ../nbs/52_twin.ipynb #380acf17
 import functools
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,6 +55,13 @@ def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
         weight.grad += gradient
 
 
+def _relist(rnn: Any) -> None:
+    "An RNN lists its weights a second time. Left to itself, it would hold on to the copies, and move them mid-pass."
+    for index, name in enumerate(rnn._flat_weights_names):
+        if (weight := rnn._parameters.get(name)) is not None:
+            rnn._flat_weights[index], rnn._flat_weight_refs[index] = weight, weakref.ref(weight)
+
+
 class Twin:
     "Half-precision copies of the weights of `model`, and the means to run it on them."
 
@@ -95,8 +103,12 @@ class Twin:
         # One kernel copies all the weights whose layout stays, but only if no other is among them.
         groups: list[list] = [[], []]
         for weight, copy in self._copies.items():
-            groups[weight.stride() == copy.stride()].append((copy.data, weight))  # A graph may have saved `copy`
+            groups[weight.stride() == copy.stride()].append((copy, weight))
         self._groups = [[*map(list, zip(*group, strict=True))] for group in groups if group]
+        self._rnns = [m for m in self._modules if isinstance(m, nn.RNNBase) and not wanted.isdisjoint(m.parameters())]
+        with self.swapped_in():
+            for rnn in self._rnns:
+                rnn.flatten_parameters()
 
     @staticmethod
     def _copy_of(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
@@ -120,7 +132,8 @@ class Twin:
         "Get ready for a pass: make the copies equal to the weights."
         with torch.no_grad():
             for copies, weights in self._groups:
-                torch._foreach_copy_(copies, weights)
+                # Through `.data`, since a graph may have saved a copy. It is taken anew, since the model may move one.
+                torch._foreach_copy_([copy.data for copy in copies], weights)
         self.secure_gradients()
 
     def secure_gradients(self) -> None:
@@ -134,6 +147,8 @@ class Twin:
         set_forwards(self._forwards if half else self._own_forwards)
         for parameters, name, weight, copy in self._slots:
             parameters[name] = copy if half else weight
+        for rnn in self._rnns:
+            _relist(rnn)
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

@@ -1,10 +1,16 @@
-"""Items per second under a memory limit, beside what fastai users do today. All take turns in one process."""
+"""Items per second under a memory limit, beside what fastai users do today.
+
+The set-ups take turns, each in a new process, so that none runs in the memory that another has left.
+"""
 
 import argparse
 import gc
+import multiprocessing
 import time
-from contextlib import contextmanager, suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from itertools import islice
 from statistics import geometric_mean
 from typing import NamedTuple
 
@@ -15,9 +21,10 @@ from fastai.vision.all import Callback, GradientAccumulation, UnetBlock
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
 from fastai_memrecover.autocast import AutocastState
 
-from cases import TUNED, WIDE
+from cases import TUNED, WIDE, photos
 from workloads import FUSED_ADAMW
 
+CASES = TUNED | WIDE
 WARM_UP = 3  # Steps
 failures = []  # The times at which the allocator has run out, in the set-up at hand
 
@@ -46,7 +53,7 @@ class Laps(Callback):
 
 @contextmanager
 def tidily(model):
-    "Without this, a peer that runs out of memory would leave autocast entered, and its activations, for the next."
+    "Without this, each of accelerate's attempts would leave autocast entered, and its activations, for the next."
     autocast = AutocastState(torch.device("cuda"))
     try:
         yield
@@ -73,34 +80,16 @@ def run(case, model, bs, prepare, split=1, **options):
     return Result(bs * split / seconds, warm - failures[0] - WARM_UP * seconds if failures else 0, f"batch {bs}")
 
 
-def collect():
-    failures.clear()
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 def fp16(learn):
     return learn.to_fp16(init_scale=256)
 
 
-def accumulating(case, model, prepare, **options):
-    "The fastest of the largest power-of-two splits that fit."
-    results = []
-    for split in 2, 4, 8, 16, 32:
-        if len(results) == case.splits_tried or case.bs // split < 2:
-            break
-        with suppress(torch.OutOfMemoryError):
-            accumulate = GradientAccumulation(case.bs)
-            results.append(run(case, model, case.bs // split, prepare, split, cbs=accumulate, **options))
-        collect()
-    return max(results, default=Result(0, 0, "does not fit"))
+def channels_last(learn):
+    return learn.to_channelslast(amp_mode="bf16")
 
 
-def expert(case, model):
-    try:
-        return accumulating(case, model, lambda learn: learn.to_channelslast(amp_mode="bf16"), opt_func=FUSED_ADAMW)
-    finally:
-        model.to(memory_format=torch.contiguous_format)
+def accumulating(case, model, split, prepare, **options):
+    return run(case, model, case.bs // split, prepare, split, cbs=GradientAccumulation(case.bs), **options)
 
 
 def accelerate(case, model):
@@ -118,7 +107,9 @@ def backing_off(case, model, prepare):
 def again(set_up, case, model):
     "The second of two runs, when cuDNN has built its kernels for the shapes."
     first = set_up(case, model)
-    collect()
+    failures.clear()
+    gc.collect()
+    torch.cuda.empty_cache()
     second = set_up(case, model)
     return second._replace(how=f"{second.how}; {first.lost:.1f} s lost the first time")
 
@@ -127,24 +118,49 @@ SET_UPS = {
     "ours": partial(backing_off, prepare=lambda learn: learn.add_cb(HalfPrecision())),
     "ours, to_fp16": partial(backing_off, prepare=fp16),
     "by hand": partial(accumulating, prepare=fp16),
-    "expert": expert,
+    "expert": partial(accumulating, prepare=channels_last, opt_func=FUSED_ADAMW),
     "accelerate": accelerate,
 }
-RECOVERING = "ours", "accelerate"
+RECOVERING, SPLITTING = ("ours", "accelerate"), ("by hand", "expert")
 
 
-def compare(name, case, labels):
-    model, results, limit = case.model(), {}, case.limit_mib
-    torch._C._cuda_clearCublasWorkspaces()
-    collect()
-    with limit_memory(limit):
-        model.cuda()
-        for label in labels:
-            set_up = partial(again, SET_UPS[label]) if label in RECOVERING and name in TUNED else SET_UPS[label]
-            rate, lost, how = results[label] = set_up(case, model)
-            print(f"{name} | {limit:,} MiB | {label} | {rate:,.0f}/s | {lost:.2f} s lost | {how}", flush=True)
-            collect()
-    return results
+def measure(name, label, **options):
+    "The result of one set-up under the case's limit, or None if it does not fit."
+    case, set_up = CASES[name], partial(SET_UPS[label], **options)
+    torch.cuda.init()
+    torch._C._cuda_attach_out_of_memory_observer(lambda *_: failures.append(time.perf_counter()))
+    with limit_memory(case.limit_mib):
+        model = case.model().cuda()
+        try:
+            return again(set_up, case, model) if label in RECOVERING and name in TUNED else set_up(case, model)
+        except torch.OutOfMemoryError:
+            return None
+
+
+def measure_alone(name, label, **options):
+    "Forking saves the imports. It works because this process never starts CUDA."
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(measure, name, label, **options).result()
+
+
+def best_split(name, label):
+    "The fastest of the largest power-of-two splits that fit."
+    case = CASES[name]
+    results = (measure_alone(name, label, split=split) for split in (2, 4, 8, 16, 32) if case.bs >= 2 * split)
+    return max(islice(filter(None, results), case.splits_tried), default=None)
+
+
+def compare(name, labels):
+    "The rate of each set-up that fits."
+    rates = {}
+    for label in labels:
+        line = f"{name} | {CASES[name].limit_mib:,} MiB | {label}"
+        if result := best_split(name, label) if label in SPLITTING else measure_alone(name, label):
+            rates[label] = result.rate
+            print(f"{line} | {result.rate:,.0f}/s | {result.lost:.2f} s lost | {result.how}", flush=True)
+        else:
+            print(f"{line} | does not fit", flush=True)
+    return rates
 
 
 if __name__ == "__main__":
@@ -153,13 +169,10 @@ if __name__ == "__main__":
     parser.add_argument("--cases", nargs="+", default=[""], help="only those whose name has one of these words")
     parser.add_argument("--set-ups", nargs="+", choices=SET_UPS)
     arguments = parser.parse_args()
-    torch.cuda.init()
-    torch._C._cuda_attach_out_of_memory_observer(lambda *_: failures.append(time.perf_counter()))
     labels = arguments.set_ups or (["ours", "ours, to_fp16", "by hand"] if arguments.wide else list(SET_UPS))
-    cases = (WIDE if arguments.wide else TUNED).items()
-    if arguments.wide:
-        gc.freeze()  # Shortens the collections between runs. The time lost to recovering is not compared here.
-    rows = [compare(name, case, labels) for name, case in cases if any(word in name for word in arguments.cases)]
-    for label in labels if "by hand" in labels else ():
-        ratios = [row[label].rate / row["by hand"].rate for row in rows if row["by hand"].rate]
-        print(f"{label}: {geometric_mean(ratios):.2f}x by hand")
+    names = [name for name in (WIDE if arguments.wide else TUNED) if any(word in name for word in arguments.cases)]
+    photos()  # Here, since a forked process would never delete them
+    rows = [compare(name, labels) for name in names]
+    for label in labels:
+        if ratios := [row[label] / row["by hand"] for row in rows if {label, "by hand"} <= row.keys()]:
+            print(f"{label}: {geometric_mean(ratios):.2f}x by hand, over {len(ratios)} of {len(rows)} cases")

@@ -75,12 +75,7 @@ class Twin:
         halved, pinned = assign_roles(model, dtype, flow)
         self._forwards: dict[nn.Module, Callable] = {m: pinned_forward(m, precision) for m, precision in pinned.items()}
         if channels_last and not compiled:
-            rectified = () if self._has_backward_hooks() else flow.rectified  # They would see what folding skips
-            self._forwards |= {
-                module: functools.partial(fast_forward, module, rectified=name in rectified)
-                for name, module in model.named_modules()
-                if is_plain_batchnorm(module)
-            }
+            self._forwards |= self._batchnorm_forwards(flow)
         wanted = set(halved)
         layers = [m for m in self._modules if "weight" in m._parameters and m._parameters["weight"] in wanted]
         for layer, forward in casting_forwards(layers, dtype, channels_last, lean).items():
@@ -94,6 +89,18 @@ class Twin:
         )
         self._own_forwards = {module: vars(module).get("forward") for module in self._forwards}
         self._copies = {weight: self._copy_of(weight, dtype, channels_last) for weight in halved if weight in wanted}
+        self._lay_out_copies()
+
+    def _batchnorm_forwards(self, flow: Flow) -> dict[nn.Module, Callable]:
+        rectified = () if self._has_backward_hooks() else flow.rectified  # They would see what folding skips
+        return {
+            module: functools.partial(fast_forward, module, rectified=name in rectified)
+            for name, module in self.model.named_modules()
+            if is_plain_batchnorm(module)
+        }
+
+    def _lay_out_copies(self) -> None:
+        "Find once where each copy goes in the model, and which can be refreshed together."
         self._slots = [
             (module._parameters, name, weight, self._copies[weight])
             for module in self._modules
@@ -105,7 +112,8 @@ class Twin:
         for weight, copy in self._copies.items():
             groups[weight.stride() == copy.stride()].append((copy, weight))
         self._groups = [[*map(list, zip(*group, strict=True))] for group in groups if group]
-        self._rnns = [m for m in self._modules if isinstance(m, nn.RNNBase) and not wanted.isdisjoint(m.parameters())]
+        rnns = (module for module in self._modules if isinstance(module, nn.RNNBase))
+        self._rnns = [rnn for rnn in rnns if any(weight in self._copies for weight in rnn.parameters())]
         with self.swapped_in():
             for rnn in self._rnns:
                 rnn.flatten_parameters()

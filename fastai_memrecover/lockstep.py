@@ -115,6 +115,7 @@ def run_in_lockstep(
         return run_in_pieces(block, [run] * pieces, layout._replace(pools=False), *args, **kwargs)
 
     def note_draws(*args: Any, **kwargs: Any) -> Any:
+        block.restart_draws()
         draws.append(RandomState(block.device))
         return block.run(*args, **kwargs)
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from .autocast import AutocastState
+from .draws import RandomState, draws_privately
 from .errors import may_be_out_of_memory
 from .hooks import HookKey, hooks_intercepted, muted
 from .nested import tensors_in, with_tensors
@@ -40,8 +41,14 @@ class Block:
     # A block looks one way in the forward pass, and may look another in the backward pass.
     _searches: deque[Holdings] = field(default_factory=partial(deque, maxlen=2))
 
+    def restart_draws(self) -> None:
+        "Make the numbers that it draws next depend only on what a `RandomState` holds."
+        if any(map(draws_privately, self.modules.values())):
+            RandomState(self.device).restore()
+
     def moment(self) -> Moment:
         "Its state now."
+        self.restart_draws()
         if (holdings := next(filter(lambda each: each.is_current(), self._searches), None)) is None:
             holdings = Holdings(self.modules.values())
             if not holdings.holds_activations():
@@ -167,6 +174,7 @@ class Recomputation:
         keep = keep or partial(_hold, block.label)
         self._inputs = [_kept_input(keep, tensor) for tensor in inputs]
         if repeating:  # The block around this one wants only its inputs and outputs
+            block.restart_draws()  # As its first pass did
             with _kept_by(_forget, repeating=True):
                 output, last = block.run(*args, **kwargs), list[tuple]()
         else:

@@ -118,6 +118,8 @@ class Roles(NamedTuple):
 def _needs_fp32(module: nn.Module, dtype: torch.dtype) -> bool:
     if isinstance(module, torch.jit.ScriptModule):  # Its compiled backward pass gets autocast wrong
         return hasattr(module, "forward")
+    if isinstance(module, (nn.EmbeddingBag, nn.AdaptiveLogSoftmaxWithLoss)):  # They fail on a mix of dtypes
+        return True
     if is_layer(module):
         largest = torch.finfo(dtype).max
         return dtype is torch.float16 and any(weight.abs().gt(largest).any() for weight in module.parameters())
@@ -160,9 +162,9 @@ def assign_roles(model: nn.Module, dtype: torch.dtype, flow: Flow) -> Roles:
     for name, module in modules.items():
         # Autocast would run these on fp32 copies of their input, which costs time and memory and gains nothing.
         fused_norm = isinstance(module, _FUSED_NORMS) and name in flow.inner
-        recurrent = isinstance(module, nn.RNNBase)  # And it would hand these to a CPU library that may lack the dtype
+        recurrent = isinstance(module, nn.RNNBase)  # And these in a dtype that is unscaled, or that a CPU may lack
         if (fused_norm or recurrent) and kept.isdisjoint(module.parameters()):
             pinned[module] = dtype
-        elif recurrent and next(module.parameters()).is_cpu:
+        elif recurrent:
             pinned[module] = torch.float32
     return Roles([weight for weight in model.parameters() if weight not in kept and weight.is_floating_point()], pinned)

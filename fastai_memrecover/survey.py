@@ -22,11 +22,11 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from .batchnorm import uses_batch_statistics
-from .draws import RandomState
+from .draws import RandomState, draws_privately
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from .nested import tensors_in, versions
 from .recompute import SMALL
-from .rehearsal import Rehearsal, storages_in
+from .rehearsal import Rehearsal, arguments_of, storages_in
 
 # %% ../nbs/26_survey.ipynb #66a19f6b
 class Effect(IntEnum):
@@ -54,7 +54,7 @@ class Call:
     effect: Effect = Effect.NONE
     derived: bool = False  # Do its inputs need gradients?
     random: bool = False
-    opaque: bool = False  # Does it read numbers from the batch in Python, or hook gradients? No probe can clear that.
+    opaque: bool = False  # Does it read numbers from the batch in Python, or alter gradients? No probe can clear that.
     writes_input: bool = False
     contained: bool = True  # Does it leave its weights alone, and call only its own submodules?
 
@@ -112,7 +112,7 @@ class _Surveyor(Rehearsal):
         # The storages that grow with the batch, those computed from its values, and casts
         self._from_batch, self._from_values = WeakSet(storages_in(inputs)), WeakSet(storages_in(inputs))
         self._casts = WeakSet[Any]()
-        self._in_hook = False
+        self._in_hook, self._training = False, torch.is_grad_enabled()
         self._work, self._saves = 0, list[tuple[int, int, weakref.ref]]()  # When each tensor was saved, and its size
 
     def _bytes(self, storages: set) -> int:
@@ -128,6 +128,8 @@ class _Surveyor(Rehearsal):
             call.opaque |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
             if not (name.startswith("new_") or name.endswith("_like")):  # These take only a shape or a dtype
                 self._from_values.update(given)
+        if "embedding" in name and self._training:  # Its gradient may be divided by counts over the batch
+            call.opaque |= arguments_of(func, args, kwargs).get("scale_grad_by_freq", False)
         if name == "_to_copy":
             self._casts.update(made)
         if read:
@@ -163,7 +165,8 @@ class _Surveyor(Rehearsal):
             output = forward(*args, **kwargs)
         finally:
             self.stack.pop()
-        call.outputs, call.random = self._bytes(outputs := storages_in(output)), before.has_moved()
+        call.outputs = self._bytes(outputs := storages_in(output))
+        call.random = before.has_moved() or draws_privately(module) or any(child.random for child in call.children)
         missing = (
             work for work, size, saved in reversed(self._saves[saves:]) if size > small and saved() not in outputs
         )

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from fastai.callback.all import Callback, CancelBatchException, HookCallback
 from fastai.optimizer import SGD
 from fastai.torch_core import TensorImage, TensorMask
-from test_half import compare_with_fp32
+from test_half import DTYPES, compare_with_fp32
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -102,6 +102,29 @@ def test_half_precision(name):
     compare_with_fp32(torch.bfloat16, fit, lambda: learner(MODELS[name]))
 
 
+class Adaptive(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.softmax = nn.AdaptiveLogSoftmaxWithLoss(8, 8, [4], 2)
+
+    def forward(self, x):
+        return self.softmax(x, x.new_full((len(x),), 6, dtype=torch.long)).output[:, None] * torch.arange(3)
+
+
+def weighted_bag(self, x):
+    return self.bag(torch.arange(8).repeat(len(x), 1), per_sample_weights=x)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "model",
+    [lambda: Net(last=Adaptive()), lambda: Net(weighted_bag, bag=nn.EmbeddingBag(8, 8, mode="sum"))],
+    ids=["adaptive softmax", "weighted bag"],
+)
+def test_layers_that_take_only_one_dtype(model, dtype):
+    compare_with_fp32(dtype, fit, lambda: learner(model))
+
+
 def test_a_lazy_model_in_half_precision():
     fit(learn := learner(lambda: Net(lambda self, x: self.part(x), part=nn.LazyLinear(8)), cbs=HalfPrecision))
     assert learn.half_precision.history
@@ -142,6 +165,25 @@ def test_a_model_that_hooks_its_gradients_is_not_split():
 
     with pytest.raises(torch.OutOfMemoryError):
         learner(lambda: Cramped(Net(normalised), lambda _: 5)).fit(1, cbs=OOMBackoff)
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_an_embedding_that_counts_its_words_over_the_batch_is_not_split(kind):
+    def words(count):
+        x = torch.randint(6, (count, 1))
+        return x, x[:, 0] % 3
+
+    def make(failing):
+        def model():
+            layers = kind(6, 4, scale_grad_by_freq=True), nn.Flatten(), nn.Linear(4, 3)
+            return nn.Sequential(Cramped(nn.Sequential(*layers), lambda _: 5 if failing else 99))
+
+        return make_learner(model, words, opt_func=SGD)
+
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(make(True).add_cb(OOMBackoff()))
+    stock, learn = make(False), make(True).add_cb(OOMBackoff())
+    torch.testing.assert_close(learn.get_preds(), stock.get_preds())  # Only the gradient depends on the count
 
 
 def test_a_backward_pass_that_steps_is_not_repeated():

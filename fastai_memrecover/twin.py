@@ -21,7 +21,7 @@ from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
 from .hooks import set_forwards
 from .nested import map_tensors
-from .roles import Flow, assign_roles
+from .roles import Flow, assign_roles, has_gradient_hook
 
 # %% ../nbs/52_twin.ipynb #d5929725
 @functools.cache
@@ -71,12 +71,13 @@ class Twin:
         self.model, self._compiled, self.lean = model, compiled, lean
         self.weights = list(model.parameters())
         self._modules = list(model.modules())
-        self._built_for = self._circumstances()
         halved, pinned = assign_roles(model, dtype, flow)
+        wanted = set(halved)
+        self._holders = [m._parameters for m in self._modules if not wanted.isdisjoint(m._parameters.values())]
+        self._built_for = self._circumstances()
         self._forwards: dict[nn.Module, Callable] = {m: pinned_forward(m, precision) for m, precision in pinned.items()}
         if channels_last and not compiled:
             self._forwards |= self._batchnorm_forwards(flow)
-        wanted = set(halved)
         layers = [m for m in self._modules if "weight" in m._parameters and m._parameters["weight"] in wanted]
         for layer, forward in casting_forwards(layers, dtype, channels_last, lean).items():
             wanted -= set(layer.parameters())
@@ -130,10 +131,16 @@ class Twin:
         return any(module._backward_hooks for module in self._modules)
 
     def _circumstances(self) -> tuple:
-        return [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
+        held = [
+            (name, id(weight), weight.shape, has_gradient_hook(weight))
+            for parameters in self._holders
+            for name, weight in parameters.items()
+            if weight is not None
+        ]
+        return held, [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
 
     def is_current(self, model: nn.Module) -> bool:
-        "Whether this is the twin of `model` as it is frozen and hooked now."
+        "Whether this is the twin of `model` with the weights that it has now, frozen and hooked as they are."
         return model is self.model and self._built_for == self._circumstances()
 
     def refresh(self) -> None:

@@ -17,6 +17,7 @@ from fastai.callback.all import (
 from fastai.layers import Lambda
 from fastai.torch_core import params
 from torch import nn
+from torch.nn.utils import prune
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
 
@@ -166,6 +167,31 @@ def test_save_model_and_loading_in_the_middle_of_a_fit():
         learn.fit(3, cbs=[rewind, SaveModelCallback(monitor="train_loss")])
 
     compare_with_fp32(torch.bfloat16, train)
+
+
+CHANGES = {
+    "assigned": lambda layer: layer.load_state_dict({k: v / 2 for k, v in layer.state_dict().items()}, assign=True),
+    "replaced": lambda layer: setattr(layer, "weight", nn.Parameter(torch.eye(16))),
+    "hooked": lambda layer: layer.weight.register_hook(torch.neg),
+    "pruned": lambda layer: prune.custom_from_mask(layer, "weight", torch.ones(16, 16).triu()),
+    "parametrized": nn.utils.parametrizations.weight_norm,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_weights_that_a_callback_changes_in_the_middle_of_a_fit(change):
+    def before_epoch(callback):
+        if callback.epoch == 1:
+            CHANGES[change](callback.model[1][0])
+            callback.learn.create_opt()
+
+    def train(learn):
+        learn.fit(3, cbs=Callback(before_epoch=before_epoch))
+
+    stock, learn = learner(), learner(cbs=HalfPrecision(torch.float16))
+    train(stock)
+    train(learn)
+    torch.testing.assert_close(learn.model.state_dict(), stock.model.state_dict(), rtol=0, atol=0.01)
 
 
 @DTYPES

@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from fastai.text.models.awdlstm import WeightDropout
 from test_half import DTYPES, compare_with_fp32, learner
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
@@ -113,13 +114,31 @@ def test_weights_that_move_in_the_middle_of_a_fit_go_on_learning(dtype, device):
     compare_with_fp32(dtype, lambda learn: learn.fit(4), make, tolerance=0.05)
 
 
-@DTYPES
-def test_an_rnn_that_must_keep_its_fp32_weights(dtype, device):
-    def make():
-        learn = learner(lambda: nn.Sequential(nn.Linear(6, 6), *reader()), sequences, device=device)
-        learn.model[1].rnn.weight_hh_l0.register_hook(torch.neg)
-        return learn
+class NormedGRU(nn.GRU):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.norm = nn.BatchNorm1d(12)
 
+    def forward(self, x):
+        return super().forward(self.norm(x))
+
+
+def hooked_lstm(*args, **kwargs):
+    rnn = nn.LSTM(*args, **kwargs)
+    rnn.weight_hh_l0.register_hook(torch.neg)
+    return rnn
+
+
+def hooked_weight_dropout(*args, **kwargs):
+    rnn = WeightDropout(nn.LSTM(*args, **kwargs), 1e-9)
+    rnn.weight_hh_l0_raw.register_hook(torch.neg)
+    return rnn
+
+
+@DTYPES
+@pytest.mark.parametrize("kind", [hooked_lstm, hooked_weight_dropout, NormedGRU])
+def test_an_rnn_that_must_keep_some_weights_in_fp32(kind, dtype, device):
+    make = partial(learner, lambda: nn.Sequential(nn.Linear(6, 6), *reader(kind)), sequences, device=device)
     compare_with_fp32(dtype, make=make)
 
 
@@ -142,7 +161,7 @@ def test_it_keeps_no_half_copy_and_can_be_scripted(interrupted, device):
 @pytest.mark.parametrize("where", ["forward", "after_loss", "backward"])
 def test_a_retry_in_half_precision_leaves_no_trace(where, device):
     make = partial(learner, partial(reader, depth=3), sequences, device=device)
-    fit(unlimited := make(cbs=HalfPrecision(torch.float16)))
+    fit(unlimited := make(cbs=[HalfPrecision(torch.float16), FailOnce(where, [])]))  # Its hook changes the roles
     fit(learn := make(cbs=[HalfPrecision(torch.float16), OOMBackoff, FailOnce(where, [0, 1])]))
     assert_same(learn, unlimited, 1e-3)
 

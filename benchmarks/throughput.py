@@ -171,7 +171,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     labels = arguments.set_ups or (["ours", "ours, to_fp16", "by hand"] if arguments.wide else list(SET_UPS))
     names = [name for name in (WIDE if arguments.wide else TUNED) if any(word in name for word in arguments.cases)]
-    photos()  # Here, since a forked process would never delete them
+    if arguments.wide:
+        photos()  # Here, since a forked process would never delete them
     rows = [compare(name, labels) for name in names]
     for label in labels:
         if ratios := [row[label] / row["by hand"] for row in rows if {label, "by hand"} <= row.keys()]:

@@ -205,8 +205,10 @@ def test_a_fit_resumes_with_or_without_it(half_epoch, dtype):
     resumed.dls = learn.dls
     resumed.load(learn.save("halfway").stem).fit(1, cbs=second)
     torch.testing.assert_close(outcome(resumed)["optimizer"], outcome(stock)["optimizer"], rtol=0.05, atol=1e-3)
-    # Not weight by weight: Adam's first step is a whole one either way for a gradient that rounds across zero.
     assert (weights(resumed) - weights(stock)).norm() <= 0.05 * (weights(stock) - start).norm()
+    # bf16 rounds two of the first gradients across zero, and Adam's first step is a whole one either way.
+    if (dtype, half_epoch) != (torch.bfloat16, 0):
+        torch.testing.assert_close(weights(resumed), weights(stock), rtol=0, atol=5e-3)
 
 
 @pytest.mark.parametrize("event", ["before_batch", "after_pred", "after_backward", "after_batch"])

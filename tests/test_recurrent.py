@@ -88,7 +88,7 @@ class FlatteningGRU(nn.GRU):
         return super().forward(x)
 
 
-def normed_gru(*args, **kwargs):
+def weight_normed_gru(*args, **kwargs):
     "Its weight is a new tensor in each call, so torch flattens it in each."
     return weight_norm(nn.GRU(*args, **kwargs), "weight_hh_l0")
 
@@ -114,7 +114,7 @@ def test_weights_that_move_in_the_middle_of_a_fit_go_on_learning(dtype, device):
     compare_with_fp32(dtype, lambda learn: learn.fit(4), make, tolerance=0.05)
 
 
-class NormedGRU(nn.GRU):
+class GRUWithBatchNorm(nn.GRU):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self.norm = nn.BatchNorm1d(12)
@@ -136,7 +136,7 @@ def hooked_weight_dropout(*args, **kwargs):
 
 
 @DTYPES
-@pytest.mark.parametrize("kind", [hooked_lstm, hooked_weight_dropout, NormedGRU])
+@pytest.mark.parametrize("kind", [hooked_lstm, hooked_weight_dropout, GRUWithBatchNorm])
 def test_an_rnn_that_must_keep_some_weights_in_fp32(kind, dtype, device):
     make = partial(learner, lambda: nn.Sequential(nn.Linear(6, 6), *reader(kind)), sequences, device=device)
     compare_with_fp32(dtype, make=make)
@@ -166,7 +166,7 @@ def test_a_retry_in_half_precision_leaves_no_trace(where, device):
     assert_same(learn, unlimited, 1e-3)
 
 
-@pytest.mark.parametrize("kind", [nn.GRU, FlatteningGRU, normed_gru])
+@pytest.mark.parametrize("kind", [nn.GRU, FlatteningGRU, weight_normed_gru])
 def test_it_is_split(kind, device):
     def make(failing):
         def model():
@@ -178,7 +178,7 @@ def test_it_is_split(kind, device):
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-@pytest.mark.parametrize("kind", [nn.GRU, FlatteningGRU, normed_gru])
+@pytest.mark.parametrize("kind", [nn.GRU, FlatteningGRU, weight_normed_gru])
 def test_it_is_recomputed(kind, device):
     learn, _ = check_on_small_card(0.5, partial(make_learner, partial(reader, kind, 8), sequences))
     assert "recomputing" in learn.oom_backoff.history[0].plan

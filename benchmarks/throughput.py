@@ -9,7 +9,7 @@ import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -124,13 +124,23 @@ SET_UPS = {
 RECOVERING, SPLITTING = ("ours", "accelerate"), ("by hand", "expert")
 
 
+@lru_cache(1)
+def built(name):
+    "The model of a case, on the host. A pool of threads would not survive a fork, so none is started."
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    model = CASES[name].model()
+    torch.set_num_threads(threads)
+    return model
+
+
 def measure(name, label, **options):
     "The result of one set-up under the case's limit, or None if it does not fit."
     case, set_up = CASES[name], partial(SET_UPS[label], **options)
     torch.cuda.init()
     torch._C._cuda_attach_out_of_memory_observer(lambda *_: failures.append(time.perf_counter()))
     with limit_memory(case.limit_mib):
-        model = case.model().cuda()
+        model = built(name).cuda()
         try:
             return again(set_up, case, model) if label in RECOVERING and name in TUNED else set_up(case, model)
         except torch.OutOfMemoryError:
@@ -138,7 +148,8 @@ def measure(name, label, **options):
 
 
 def measure_alone(name, label, **options):
-    "Forking saves the imports. It works because this process never starts CUDA."
+    "Forking saves importing, and building the model. It works because this process never starts CUDA."
+    built(name)
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
         return pool.submit(measure, name, label, **options).result()
 

@@ -158,9 +158,11 @@ class HalfPrecision(LocalBatches):
         return self._twin
 
     def _use(self, setup: Setup) -> None:
+        written = self._twin.written if self._twin else ()
         model, self._twin, self._setup = self.learn.model, None, setup
         device, size = device_of(model), size_of([*model.parameters()]) // 2
         flow, lean = trace_flow(model, self.learn.xb, {}, device), setup.is_lean(self.learn.training)
+        flow = flow._replace(written={*flow.written, *written})
         build = partial(Twin, model, setup.dtype, flow, setup.channels_last, setup.compiled, lean)
         self._twin, self._proven = place(self.learn, build, lambda: ("the model's half copy", size, device)), set()
         if self.history[-1:] != [setup]:
@@ -214,6 +216,7 @@ class HalfPrecision(LocalBatches):
     def after_pred(self) -> None:
         "The loss and the other callbacks find the fp32 model. If backoff repeats the pass, its undo swaps back."
         if self._pass and self._pass.twin:
+            self._pass.twin.keep_writes()
             self._pass.twin.swap(half=False)
 
     def around_backward(self, backward: Callable) -> None:
@@ -230,6 +233,7 @@ class HalfPrecision(LocalBatches):
             # On this thread, the hooks that hand over gradients need not fight for the interpreter.
             with twin.swapped_in(), torch.autograd.set_multithreading_enabled(False):
                 backward()
+            twin.keep_writes()
             learn.loss_grad = loss
 
         if self._setup.dtype is not torch.float16:

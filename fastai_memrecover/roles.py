@@ -43,7 +43,7 @@ class Flow(NamedTuple):
 
     outputs: Collection[str]  # The layers whose result goes through no other layer
     inner: Collection[str] = ()  # The modules that work only between layers: not on raw inputs, nor on results
-    written: Collection[Tensor] = ()  # The weights that the forward pass changes
+    written: Collection[Tensor] = ()  # The weights that the forward pass changes, or changes others from
     rectified: Collection[str] = ()  # The BatchNorms whose result goes straight to an in-place ReLU
 
     @classmethod
@@ -61,13 +61,15 @@ class _Tracer(Rehearsal):
         self.layers: list[str] = []  # One for each call
         self.consumed: set[int] = set()
         self.calls: list[tuple[str, frozenset[int]]] = []
-        self.uses = Uses()
+        self.uses, self._sources = Uses(), set[torch.UntypedStorage]()
 
     def _tags_of(self, tree: Any) -> frozenset[int]:
         return frozenset().union(*(self._tags.get(storage, ()) for storage in storages_in(tree)))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
+        writes, result = len(self._overwritten), super().__torch_dispatch__(func, types, args, kwargs)
+        if len(self._overwritten) > writes:  # One weight is updated from another, which must be of its dtype
+            self._sources |= storages_in((args, kwargs)) & self._storages
         self._tags.update(dict.fromkeys(storages_in(result), self._tags_of((args, kwargs))))
         self.uses.note(func, args, kwargs)
         return result
@@ -86,7 +88,8 @@ class _Tracer(Rehearsal):
     def flow(self) -> Flow:
         outputs = {name for index, name in enumerate(self.layers) if index not in self.consumed}
         outer = {name for name, tags in self.calls if not tags or not tags <= self.consumed}
-        return Flow(outputs, {name for name, _ in self.calls} - outer, self.written(), self.uses.rectified())
+        written = [*self.written(), *(weight for weight in self._weights if storages_in(weight) & self._sources)]
+        return Flow(outputs, {name for name, _ in self.calls} - outer, written, self.uses.rectified())
 
 
 def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device) -> Flow:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from .casting import casting_forwards, is_spatial
 from .conversion import Autocast, pinned_forward
+from .copies import Writes, empty_copy, hand_over_values, unseen_data
 from .device import device_of
 from .fast_batchnorm import fast_forward, is_plain_batchnorm
 from .hooks import set_forwards
@@ -47,14 +48,6 @@ def suits_channels_last(model: nn.Module) -> bool:
     return convolves and not any(isinstance(module, (nn.GroupNorm, nn.InstanceNorm2d)) for module in model.modules())
 
 # %% ../nbs/52_twin.ipynb #87a68839
-def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
-    gradient, copy.grad = copy.grad, None
-    if weight.grad is None:
-        weight.grad = torch.empty_like(weight).copy_(gradient)
-    else:
-        weight.grad += gradient
-
-
 def _relist(rnn: Any) -> None:
     "An RNN lists its weights a second time. Left to itself, it would hold on to the copies, and move them mid-pass."
     for index, name in enumerate(rnn._flat_weights_names):
@@ -69,7 +62,7 @@ class Twin:
         self, model: nn.Module, dtype: torch.dtype, flow: Flow, channels_last: bool, compiled: bool, lean: bool
     ) -> None:
         self.model, self._compiled, self.lean = model, compiled, lean
-        self.weights = list(model.parameters())
+        self.weights, self.written = list(model.parameters()), set(flow.written)
         self._modules = list(model.modules())
         halved, pinned = assign_roles(model, dtype, flow)
         wanted = set(halved)
@@ -91,6 +84,7 @@ class Twin:
         self._own_forwards = {module: vars(module).get("forward") for module in self._forwards}
         self._copies = {weight: self._copy_of(weight, dtype, channels_last) for weight in halved if weight in wanted}
         self._lay_out_copies()
+        self._writes = Writes(self._copies)
 
     def _batchnorm_forwards(self, flow: Flow) -> dict[nn.Module, Callable]:
         rectified = () if self._has_backward_hooks() else flow.rectified  # They would see what folding skips
@@ -115,17 +109,14 @@ class Twin:
         self._groups = [[*map(list, zip(*group, strict=True))] for group in groups if group]
         rnns = (module for module in self._modules if isinstance(module, nn.RNNBase))
         self._rnns = [rnn for rnn in rnns if any(weight in self._copies for weight in rnn.parameters())]
+        self._recurrent = {weight for rnn in self._rnns for weight in rnn.parameters()}
         with self.swapped_in():
             for rnn in self._rnns:
                 rnn.flatten_parameters()
 
-    @staticmethod
-    def _copy_of(weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
+    def _copy_of(self, weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
         layout = torch.channels_last if channels_last and is_spatial(weight) else torch.preserve_format
-        copy = nn.Parameter(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
-        if copy.requires_grad:
-            copy.register_post_accumulate_grad_hook(functools.partial(_hand_over_gradient, weight))
-        return copy
+        return empty_copy(weight, dtype, layout, self._compiled)
 
     def _has_backward_hooks(self) -> bool:
         return any(module._backward_hooks for module in self._modules)
@@ -137,7 +128,7 @@ class Twin:
             for name, weight in parameters.items()
             if weight is not None
         ]
-        return held, [weight.requires_grad for weight in self.weights], self._has_backward_hooks()
+        return held, [weight.requires_grad for weight in self.weights], self._has_backward_hooks(), len(self.written)
 
     def is_current(self, model: nn.Module) -> bool:
         "Whether this is the twin of `model` with the weights that it has now, frozen and hooked as they are."
@@ -148,8 +139,15 @@ class Twin:
         with torch.no_grad():
             for copies, weights in self._groups:
                 # Through `.data`, since a graph may have saved a copy. It is taken anew, since the model may move one.
-                torch._foreach_copy_([copy.data for copy in copies], weights)
+                torch._foreach_copy_([*map(unseen_data, copies)], weights)
         self.secure_gradients()
+
+    def keep_writes(self) -> None:
+        "Give the weights what the pass has written to their copies. The next twin leaves those weights in fp32."
+        for weight in self._writes.take():
+            # An RNN moves its weights to flatten them. Any other write counts even if it was too small to show.
+            if hand_over_values(weight, self._copies[weight]) or weight not in self._recurrent:
+                self.written.add(weight)
 
     def secure_gradients(self) -> None:
         "Move the gradients that have outlasted their batch, since the next CUDA graph will write over them."
@@ -161,7 +159,10 @@ class Twin:
         "Give the model the copies, or its own weights."
         set_forwards(self._forwards if half else self._own_forwards)
         for parameters, name, weight, copy in self._slots:
-            parameters[name] = copy if half else weight
+            if (held := parameters.get(name)) is copy or held is weight:
+                parameters[name] = copy if half else weight
+            elif held is not None and held.dtype is copy.dtype:  # A replacement that was made from the copy
+                parameters[name] = nn.Parameter(held.float(), held.requires_grad)
         for rnn in self._rnns:
             _relist(rnn)
 

@@ -1,0 +1,121 @@
+"""Models that write to their own weights under `HalfPrecision`, against the same fit in fp32."""
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.optimizer import SGD
+from test_half import DEVICES, DTYPES, assert_ordinary
+from torch import nn
+
+from fastai_memrecover import HalfPrecision, OOMBackoff
+
+from cards import Cramped
+from learners import make_learner, vectors
+
+
+class Writer(nn.Module):
+    "Calls `write(self)` in each training batch whose number is in `batches`."
+
+    def __init__(self, write, batches):
+        super().__init__()
+        self.first, self.last, self.write, self.batches = nn.Linear(6, 8), nn.Linear(8, 3), write, batches
+        self.codes, self.student, self.seen = nn.Embedding(8, 8).requires_grad_(False), nn.Linear(8, 8), 0
+
+    def forward(self, x):
+        if self.training and self.seen in self.batches:
+            with torch.no_grad():
+                self.write(self)
+        self.seen += self.training
+        return self.last(self.student(self.first(x) + self.codes((x[:, 0] > 0).long())).tanh())
+
+
+WRITES = {
+    "in place": lambda model: model.codes.weight[0].add_(1),
+    "through data": lambda model: model.codes.weight.data[0].add_(1),
+    "through detach": lambda model: model.codes.weight.detach()[0].add_(1),
+    "new data": lambda model: setattr(
+        model.codes.weight, "data", model.codes.weight + torch.eye(8).to(model.last.bias)
+    ),
+    "new parameter": lambda model: setattr(model.codes, "weight", nn.Parameter(model.codes.weight * 2, False)),
+    "to a trained weight": lambda model: model.student.weight.data.mul_(0.5),
+}
+
+
+def fits(half, write, batches, epochs=2, device="cpu", cbs=()):
+    "The model after a fit with `half`, and after one in fp32."
+    models = []
+    for extra in [half], []:
+        learn = make_learner(lambda: Writer(write, batches), vectors, dtype=torch.float32, device=device, opt_func=SGD)
+        learn.fit(epochs, cbs=[*extra, *cbs])
+        models.append(learn.model)
+    assert_ordinary(models[0])
+    return models
+
+
+@DEVICES
+@DTYPES
+@pytest.mark.parametrize("batches", [[2], [2, 3, 5], [5]], ids=str)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_that_starts_in_a_later_batch_is_kept(write, batches, dtype, device):
+    ours, stock = fits(HalfPrecision(dtype), WRITES[write], batches, device=device)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "new data"])
+def test_also_in_a_compiled_model(write, monkeypatch):
+    monkeypatch.setattr(
+        "torch._inductor.compile_fx.compile_fx", lambda *args, **_: torch._dynamo.lookup_backend("aot_eager")(*args)
+    )
+    torch.compiler.reset()
+    ours, stock = fits(half := HalfPrecision(torch.bfloat16, compile=True), WRITES[write], [1], epochs=1)
+    torch.compiler.reset()
+    assert half.history[-1].compiled
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+
+
+def test_values_that_are_not_written_are_not_rounded():
+    ours, stock = fits(HalfPrecision(torch.bfloat16), WRITES["through data"], [2])
+    assert torch.equal(ours.codes.weight[1:], stock.codes.weight[1:])
+
+
+def test_writes_too_small_for_half_precision_add_up():
+    ours, stock = fits(
+        HalfPrecision(torch.bfloat16), lambda model: model.codes.weight.data.mul_(0.999), range(2, 30), 10
+    )
+    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.0015, atol=0)  # The first is rounded away
+
+
+@DTYPES
+def test_one_weight_is_updated_from_another(dtype):
+    ours, stock = fits(
+        HalfPrecision(dtype), lambda model: model.codes.weight.lerp_(model.student.weight, 0.1), range(6)
+    )
+    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("event", ["after_pred", "after_step"])
+def test_a_weight_that_a_callback_replaces_inside_a_batch_stays_replaced(event):
+    def replace(callback):
+        if callback.train_iter == 2 and callback.training:
+            WRITES["new parameter"](callback.model)
+
+    ours, stock = fits(HalfPrecision(torch.bfloat16), None, [], cbs=[Callback(**{event: replace})])
+    assert torch.equal(ours.codes.weight, stock.codes.weight)
+
+
+def test_neither_reading_data_nor_backing_off_counts_as_a_write():
+    def read(model):
+        seen.append(model.student.weight.data.dtype)
+
+    seen = []
+    learn = make_learner(lambda: Cramped(Writer(read, range(1, 99)), lambda _: 8), vectors, dtype=torch.float32)
+    learn.fit(2, cbs=[HalfPrecision(torch.bfloat16), backoff := OOMBackoff()])
+    assert backoff.history[0].pieces > 1 and set(seen) == {torch.bfloat16}
+
+
+def test_predicting_in_inference_mode():
+    learn = make_learner(lambda: Cramped(Writer(None, []), lambda _: 8), vectors, dtype=torch.float32, cbs=OOMBackoff)
+    learn.model.inner.codes.register_forward_pre_hook(lambda codes, _: codes.weight.data.sum().item() and None)
+    with torch.inference_mode():
+        predictions, _ = learn.get_preds(cbs=HalfPrecision(torch.bfloat16))
+    torch.testing.assert_close(predictions, learn.get_preds()[0], rtol=0, atol=0.02)

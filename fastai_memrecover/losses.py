@@ -7,7 +7,7 @@ __all__ = ['LossPlan', 'predictions_held', 'LossInPieces']
 
 # %% ../nbs/27_losses.ipynb #e52ff605
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from enum import IntEnum
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from .autocast import AutocastState
 from .host import Overwritable
 from .nested import tensors_in
+from .unbuilt import Unbuilt, comes_from_product
 
 # %% ../nbs/27_losses.ipynb #c1648e97
 class LossPlan(IntEnum):
@@ -27,24 +28,38 @@ class LossPlan(IntEnum):
 
     WHOLE = 0
     IN_PIECES = 1
-    FROM_HOST = 2  # In pieces, and the prediction waits on the host while its gradient takes its place
+    UNBUILT = 2  # In pieces, and so is its gradient until it is through the last layer
+    FROM_HOST = 3  # In pieces, and the prediction waits on the host while its gradient takes its place
 
 
 def predictions_held(device: torch.device) -> dict[LossPlan, float]:
     "For each plan that can help on `device` in this grad mode, how many tensors like the prediction it holds."
     if not torch.is_grad_enabled():
         return {LossPlan.WHOLE: 2, LossPlan.IN_PIECES: 1.1}
-    return {LossPlan.WHOLE: 4, LossPlan.IN_PIECES: 2.2} | ({} if device.type == "cpu" else {LossPlan.FROM_HOST: 1.2})
+    held = {LossPlan.WHOLE: 4, LossPlan.IN_PIECES: 2.2, LossPlan.UNBUILT: 1.3}
+    return held | ({} if device.type == "cpu" else {LossPlan.FROM_HOST: 1.2})
 
 
 _PIECES = 32
 _ROW_BY_ROW = F.cross_entropy, F.binary_cross_entropy_with_logits, F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss
 
 
+def _gradients(
+    loss: Callable, autocast: AutocastState, target: Tensor, weight: Tensor, input: Tensor, pieces: int
+) -> Iterator[Tensor]:
+    "The gradient of `loss(input, target) * weight`, a few rows at a time."
+    for rows, targets, weights in zip(*(x.chunk(pieces) for x in (input, target, weight)), strict=True):
+        with torch.enable_grad(), autocast.applied():
+            values = loss(piece := rows.detach().requires_grad_(), targets)
+        yield torch.autograd.grad(values, piece, weights)[0]
+
+
 class _UnreducedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, input: Tensor, target: Tensor, loss: Callable, copy: Overwritable | None) -> Tensor:
-        context.loss, context.autocast, context.copy = loss, AutocastState(input.device), copy
+    def forward(
+        context: Any, input: Tensor, target: Tensor, loss: Callable, copy: Overwritable | None, unbuilt: bool
+    ) -> Tensor:
+        context.loss, context.autocast, context.copy, context.unbuilt = loss, AutocastState(input.device), copy, unbuilt
         context.save_for_backward(None if context.copy else input, target)
         return torch.cat([loss(*piece) for piece in zip(input.chunk(_PIECES), target.chunk(_PIECES), strict=True)])
 
@@ -56,17 +71,17 @@ class _UnreducedLoss(torch.autograd.Function):
                 raise torch.OutOfMemoryError("A loss that is differentiated twice cannot wait on the host.")
             with context.autocast.applied():
                 values = context.loss(input, target)
-            return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None
+            return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None, None
+        gradients = partial(_gradients, context.loss, context.autocast, target, gradient)
+        if context.unbuilt:  # It is made three times, so in fewer pieces
+            return Unbuilt.of(partial(gradients, input, _PIECES // 2), input), None, None, None, None
         input, result = [context.copy.take()] * 2 if context.copy else (input, torch.empty_like(input))
         if not torch._C._autograd._get_current_graph_task_keep_graph():  # As autograd does with what it has saved
             context.copy = None
-        for rows, targets, weights, out in zip(
-            *(x.chunk(_PIECES) for x in (input, target, gradient, result)), strict=True
-        ):
-            with torch.enable_grad(), context.autocast.applied():
-                values = context.loss(piece := rows.detach().requires_grad_(), targets)
-            out.copy_(torch.autograd.grad(values, piece, weights)[0])
-        return result, None, None, None
+        pieces = gradients(input, _PIECES)
+        for out in result.chunk(_PIECES):
+            out.copy_(next(pieces))
+        return result, None, None, None, None
 
 
 def _mean(func: Callable, values: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -94,7 +109,7 @@ class LossInPieces(TorchFunctionMode):
 
     def __init__(self, plan: LossPlan) -> None:
         super().__init__()
-        self._on_host = plan is LossPlan.FROM_HOST
+        self._plan = plan
         self._copy: Overwritable | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -106,8 +121,9 @@ class LossInPieces(TorchFunctionMode):
             if _can_be_cut(func, input, target, options):
                 loss, target = partial(func, reduction="none", **options), target.as_subclass(Tensor)
                 plain = input.as_subclass(Tensor)
-                self._copy = Overwritable(plain) if self._on_host and plain.requires_grad else None
-                values = _UnreducedLoss.apply(plain, target, loss, self._copy)
+                self._copy = Overwritable(plain) if self._plan is LossPlan.FROM_HOST and plain.requires_grad else None
+                unbuilt = self._plan is LossPlan.UNBUILT and plain.ndim == 2 and comes_from_product(plain)
+                values = _UnreducedLoss.apply(plain, target, loss, self._copy, unbuilt)
                 if reduction != "none":
                     values = values.sum() if reduction == "sum" else _mean(func, values, target, options)
                 return values.as_subclass(type(input))

@@ -59,7 +59,11 @@ def piece_counts(items: int, smallest: int) -> list[int]:
     return list(counts.values())
 
 # %% ../nbs/34_plans.ipynb #c8eeff14
-_LOSS_SUMMARIES = {LossPlan.IN_PIECES: "the loss in pieces", LossPlan.FROM_HOST: "the loss in pieces from host memory"}
+_LOSS_SUMMARIES = {
+    LossPlan.IN_PIECES: "the loss in pieces",
+    LossPlan.UNBUILT: "the loss in pieces through the last layer",
+    LossPlan.FROM_HOST: "the loss in pieces from host memory",
+}
 _LEVELS = 24  # Over the number of pieces, how many amounts of recomputing to offer inside them
 
 
@@ -126,6 +130,8 @@ class Ladder:
         else:
             kept, peak = footprint(self._model, plan.regions, share)
         for loss, copies in self._predictions.items():
+            if loss is LossPlan.UNBUILT and (plan.pieces > 1 or not self.survey.ends_in_product):
+                continue
             need = max(peak, kept + copies * self.survey.prediction) + share  # In a tie, smaller pieces are leaner
             summary = f"{plan.summary}, with {_LOSS_SUMMARIES[loss]}" if loss else plan.summary
             yield plan._replace(summary=summary, need=need, loss=loss)

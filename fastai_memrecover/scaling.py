@@ -25,7 +25,8 @@ class Overflow(Exception):
 
 def check_prediction(prediction: Any) -> None:
     "Raise `Overflow` if `prediction` shows one. Negative infinity does not, since masks use it."
-    if any((tensor.isnan() | tensor.isposinf()).any() for tensor in tensors_in(prediction)):
+    # A maximum shows a NaN too, and needs no memory.
+    if not all(tensor.max() < torch.inf for tensor in tensors_in(prediction) if tensor.numel()):
         raise Overflow(curable=False)
 
 

@@ -27,6 +27,7 @@ from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercept
 from .nested import tensors_in, versions
 from .recompute import SMALL
 from .rehearsal import Rehearsal, arguments_of, storages_in
+from .unbuilt import comes_from_product
 
 # %% ../nbs/26_survey.ipynb #66a19f6b
 class Effect(IntEnum):
@@ -84,6 +85,7 @@ class Survey:
     fixed: int  # Saved whatever the batch size, such as weights cast to half precision
     prediction: int  # Its largest output, in at least fp32
     observers: set[HookKey]
+    ends_in_product: bool = False  # Does its largest output come straight from a linear layer?
 
 
 def input_size(inputs: Any) -> int:
@@ -223,9 +225,10 @@ def survey_model(model: nn.Module, inputs: tuple, device: torch.device) -> Surve
         hooks_intercepted(modules, hooks, surveyor.record_hook),
         saved_tensors_hooks(surveyor.count_saved, _never_unpacked),
     ):
-        prediction = max([0, *(x.numel() * max(4, x.element_size()) for x in tensors_in(model(*inputs)))])
-    root = surveyor.stack[0].children[0]
-    return Survey(root, input_size(inputs), surveyor.fixed, prediction, hooks - surveyor.acting)
+        largest = max(tensors_in(model(*inputs)), key=Tensor.numel, default=torch.empty(0))
+    root, prediction = surveyor.stack[0].children[0], largest.numel() * max(4, largest.element_size())
+    observers = hooks - surveyor.acting
+    return Survey(root, input_size(inputs), surveyor.fixed, prediction, observers, comes_from_product(largest))
 
 # %% ../nbs/26_survey.ipynb #52e202dd
 def extrapolated(small: Survey, large: Survey, size: int) -> Survey:

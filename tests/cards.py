@@ -10,6 +10,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from fastai_memrecover.unbuilt import Unbuilt
+
 RANDOM_STATE = torch.get_rng_state()
 
 
@@ -29,13 +31,13 @@ class Card(TorchDispatchMode):
         self.used -= size
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if Unbuilt in types:  # It takes no memory itself, and the operations that it runs come back here
+            return NotImplemented
         result = func(*args, **(kwargs or {}))
         old = {tensor.untyped_storage() for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)}
         for tensor in tree_leaves(result):
-            if (
-                not isinstance(tensor, torch.Tensor) or tensor.shape == RANDOM_STATE.shape
-            ):  # Random states are on the host
-                continue
+            if not isinstance(tensor, torch.Tensor) or tensor.shape == RANDOM_STATE.shape:
+                continue  # Random states are on the host
             if (storage := tensor.untyped_storage()) not in old and storage not in self._counted:
                 if self.used + storage.nbytes() > self.limit:
                     self.failures += 1

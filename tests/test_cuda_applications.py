@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 from fastai.callback.core import Callback
-from fastai.vision.all import TensorImage, TfmdDL, aug_transforms
+from fastai.vision.all import TensorImage, TfmdDL, aug_transforms, set_seed
 from torchvision.models import resnet34
 
 from fastai_memrecover import OOMBackoff, free_memory, limit_memory
@@ -50,6 +50,27 @@ def test_lr_find_fit_and_get_preds_in_half_the_memory(make, monkeypatch):
         our_loss, *our_form = work(backoff := OOMBackoff())
     print(f"{half:.0f} MiB: {our_loss} against {loss}", backoff.history)
     assert our_form == form and our_loss == pytest.approx(loss, rel=0.02)
+
+
+@pytest.mark.parametrize("way", ["through the last layer", "from host memory"])
+def test_a_prediction_that_fits_only_once(way, monkeypatch):
+    def losses(*cbs):
+        set_seed(0)
+        model = torch.nn.Sequential(torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 2**15))
+        batch = torch.randint(1000, (2, 128, 64), device="cuda")  # For a prediction of 1 GiB
+        (learn := quiet_learner([(*batch,)] * 4, [], model, cbs=cbs)).fit(1, 0.1)
+        return torch.stack(learn.recorder.losses)
+
+    if "host" in way:
+        monkeypatch.setattr("fastai_memrecover.survey.comes_from_product", lambda _: False)
+    expected = losses()
+    free_memory()
+    with pytest.raises(torch.OutOfMemoryError), limit_memory(1700):
+        losses()
+    free_memory()
+    with limit_memory(1700):
+        torch.testing.assert_close(losses(backoff := OOMBackoff(exact=True)), expected, rtol=1e-4, atol=0)
+    assert way in backoff.history[-1].plan
 
 
 def test_augmentation_that_does_not_fit():

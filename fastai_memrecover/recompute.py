@@ -12,8 +12,8 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any
 
@@ -26,7 +26,7 @@ from .draws import RandomState, draws_privately
 from .errors import may_be_out_of_memory
 from .hooks import HookKey, hooks_intercepted, muted
 from .nested import tensors_in, with_tensors
-from .state import Holdings, Moment
+from .state import Moment, Searcher
 
 # %% ../nbs/21_recompute.ipynb #01e85893
 @dataclass(frozen=True)
@@ -38,8 +38,10 @@ class Block:
     modules: Mapping[str, nn.Module]  # Those whose state it uses, by name
     observers: Collection[HookKey]  # The hooks that it calls and that only observe
     device: torch.device
-    # A block looks one way in the forward pass, and may look another in the backward pass.
-    _searches: deque[Holdings] = field(default_factory=partial(deque, maxlen=2))
+
+    @cached_property
+    def _searcher(self) -> Searcher:
+        return Searcher(self.modules.values())
 
     def restart_draws(self) -> None:
         "Make the numbers that it draws next depend only on what a `RandomState` holds."
@@ -49,11 +51,7 @@ class Block:
     def moment(self) -> Moment:
         "Its state now."
         self.restart_draws()
-        if (holdings := next(filter(lambda each: each.is_current(), self._searches), None)) is None:
-            holdings = Holdings(self.modules.values())
-            if not holdings.holds_activations():
-                self._searches.append(holdings)
-        return Moment(holdings, self.device)
+        return Moment(self._searcher.holdings(), self.device)
 
     def observed_by(self, handler: Callable) -> AbstractContextManager:
         "Call `handler` in place of its observers inside a block."
@@ -87,16 +85,18 @@ def _forget(tensor: Tensor) -> None:
     "The keeper for tensors that no backward pass will ask for."
 
 
-def _hold(label: Hashable, tensor: Tensor) -> Callable[[], Tensor]:
+class _hold:
     "The keeper that holds on to `tensor`, and notices if it is changed in place."
-    held, version = tensor.detach(), tensor._version
 
-    def produce() -> Tensor:
-        if held._version != version:
-            raise NotRepeatable(label)
-        return held
+    __slots__ = "_held", "_label", "_version"  # A closure is five objects, and so many would set off full collections
 
-    return produce
+    def __init__(self, label: Hashable, tensor: Tensor) -> None:
+        self._label, self._held, self._version = label, tensor.detach(), tensor._version
+
+    def __call__(self) -> Tensor:
+        if self._held._version != self._version:
+            raise NotRepeatable(self._label)
+        return self._held
 
 
 @contextmanager
@@ -166,7 +166,9 @@ class Recomputation:
         verify: bool,  # Compare the outputs of the two passes? This waits for the GPU.
     ) -> None:
         self._block, self._verify = block, verify
-        self._slots: list[tuple[weakref.ref[_Slot], torch.Size, bool]] = []  # With whether it may be unfilled
+        self._slots: list[weakref.ref[_Slot]] = []
+        # The shape of each, and whether it may be unfilled. The collector soon ignores plain tuples.
+        self._forms: list[tuple[tuple[int, ...], bool]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         block, inputs = self._block, tensors_in((args, kwargs))
@@ -195,7 +197,8 @@ class Recomputation:
             if type(tensor) is nn.Parameter:
                 return tensor.detach
             slot, shape, version = _Slot(self), tensor.shape, tensor._version
-            self._slots.append((weakref.ref(slot), shape, not (version or tensor.requires_grad)))
+            self._slots.append(weakref.ref(slot))
+            self._forms.append((tuple(shape), not (version or tensor.requires_grad)))
             (small if shape.numel() <= threshold else large).append((slot, tensor, version))
             return slot
 
@@ -221,18 +224,18 @@ class Recomputation:
 
     def repeat(self) -> None:
         "Run the second pass, and fill the empty slots."
-        block, slots, made = self._block, self._slots, 0
-        missing = {at for at, (reference, *_) in enumerate(slots) if (slot := reference()) and slot.produce is None}
+        block, slots, forms, made = self._block, self._slots, self._forms, 0
+        missing = {at for at, reference in enumerate(slots) if (slot := reference()) and slot.produce is None}
         # An operation may fill a new tensor after saving it, as RReLU does its noise. Two tensors on, it has finished.
-        stop = max(at + (3 if slots[at][2] else 1) for at in missing) if self._expected is None else math.inf
+        stop = max(at + (3 if forms[at][1] else 1) for at in missing) if self._expected is None else math.inf
 
         def fill(tensor: Tensor) -> None:
             nonlocal made
             if type(tensor) is nn.Parameter:
                 return
-            if made == len(slots) or slots[made][1] != tensor.shape:
+            if made == len(slots) or forms[made][0] != tensor.shape:
                 raise NotRepeatable(block.label)
-            if made in missing and (slot := slots[made][0]()):
+            if made in missing and (slot := slots[made]()):
                 slot.produce = _hold(block.label, tensor)
             made += 1
             if made == stop:

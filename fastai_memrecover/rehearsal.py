@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from .autocast import AutocastState
 from .nested import map_tensors, tensors_in
-from .state import Moment
+from .state import Holdings, Moment
 
 # %% ../nbs/25_rehearsal.ipynb #cfaa13f7
 def _check_indices(name: str, arguments: dict[str, Any]) -> None:
@@ -87,8 +87,8 @@ class Rehearsal(TorchDispatchMode):
         super().__init__()
         self.model, self.device = model, device
         self._weights = {weight: weight.data for weight in model.parameters() if not is_lazy(weight)}
-        self._moment = Moment(list(model.modules()), device)
-        self._storages = storages_in([*self._weights.values(), *self._moment.state.holdings.uncopied])
+        self._moment = Moment([holdings := Holdings(model.modules())], device)
+        self._storages = storages_in([*self._weights.values(), *holdings.uncopied])
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

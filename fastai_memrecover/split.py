@@ -81,11 +81,11 @@ def run_in_pieces(
     statistics = RunningStatistics(modules.values() if layout.pools else ())
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
     with block.observed_by(observers.collect), statistics.watching():
-        before = block.moment().state
+        before = block.moment()
         pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
         for run, piece, size, stop in pieces:
             if outputs:
-                before.restore()
+                before.restore_modules()
             for state in layout.state:
                 state.narrow(modules, stop - size, stop, counted=not all(each.axes for each in layout.state))
             piece_args, piece_kwargs = with_tensors((args, kwargs), piece)

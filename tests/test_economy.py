@@ -1,6 +1,7 @@
 """Backing off does no more work than it must. These tests count calls, and never time them."""
 
 import copy
+import weakref
 from collections import Counter
 from unittest import mock
 
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.resnet import Bottleneck
 
-from fastai_memrecover import HalfPrecision, OOMBackoff, blocks, inventory
+from fastai_memrecover import HalfPrecision, OOMBackoff, blocks, inventory, state
 from fastai_memrecover.follower import Follower
 from fastai_memrecover.losses import LossPlan
 from fastai_memrecover.planner import Planner
@@ -90,6 +91,21 @@ def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():
     with mock.patch.object(inventory, "Holdings", wraps=inventory.Holdings) as searches:
         learn.fit(1, cbs=OOMBackoff)
     assert searches.call_count == 2  # For training and for validation
+
+
+def test_only_the_layers_that_hold_activations_are_searched_again_and_none_is_kept():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(9)))
+    searcher, kept = state.Searcher(model.modules()), []
+    for _ in range(3):
+        model[4].stored = model(torch.ones(2))
+        kept.append(weakref.ref(model[4].stored))
+        with mock.patch.object(state, "Holdings", wraps=state.Holdings) as searches:
+            found = searcher.holdings()
+        moment = state.Moment(found, CPU)
+        model[4].stored = model[5].note = None
+        moment.restore()
+        assert model[4].stored is kept[-1]() and not hasattr(model[5], "note")
+    assert searches.call_args_list == [mock.call([model[4]])] and kept[0]() is kept[1]() is None
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ from .nested import size_of, tensors_in
 from .placing import make_room, place, place_model
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
+from .recompute import NotRepeatable
 from .repair import optimized_weights, weights_of
 from .retry import NothingFits, Retry
 from .rewinding import BatchUndo, zero_grad_replaced
@@ -46,7 +47,7 @@ class OOMBackoff(LocalBatches):
         self._planners: dict[Hashable, Planner] = {}
         self._habits, self._announcer = Habits(), Announcer()
         self._retry: Retry | None = None
-        self._loss_scope: ExitStack | None = None
+        self._loss_scope: LossInPieces | None = None
         self._loop_scope: ExitStack | None = None  # Until the loop over batches first runs short
 
     def before_fit(self) -> None:
@@ -119,18 +120,19 @@ class OOMBackoff(LocalBatches):
     def after_pred(self) -> None:
         "Follow the plan for the loss."
         if self._retry and self._retry.plan.loss and self._loss_scope is None:
-            self._loss_scope = ExitStack()
-            self._loss_scope.enter_context(LossInPieces(self._retry.plan.loss))
+            self._loss_scope = LossInPieces(self._retry.plan.loss).__enter__()
 
     def _leave_loss(self) -> None:
         if self._loss_scope is not None:
-            self._loss_scope.close()
+            self._loss_scope.__exit__(None, None, None)
             self._loss_scope = None
 
     def around_backward(self, backward: Callable) -> None:
         "Follow the plan for the backward pass."
         __tracebackhide__ = True
         learn = self.learn
+        if self._loss_scope and not self._loss_scope.is_followed:
+            raise NotRepeatable(LossPlan.UNBUILT)
         self._leave_loss()
         if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
             self.after_backward()  # Such a hook may take a step, which could not be undone

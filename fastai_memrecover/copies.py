@@ -20,11 +20,20 @@ unseen_data = _DATA.__get__  # The `.data` of a copy, for a write that is not th
 class _Copy(nn.Parameter):
     lent: tuple[Tensor, ...] = ()
 
+    # The compiler would turn `_DATA` back into `.data`, for ever. It counts such writes as the tensor's own.
     def _lend(self) -> Tensor:
+        if torch.compiler.is_compiling():
+            return self.detach()
         self.lent += (unseen_data(self),)
         return self.lent[-1]
 
-    data: Any = property(_lend, _DATA.__set__)
+    def _replace(self, data: Tensor) -> None:
+        if torch.compiler.is_compiling():
+            self.detach().copy_(data.detach())
+        else:
+            _DATA.__set__(self, data)
+
+    data: Any = property(_lend, _replace)
 
 
 def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
@@ -38,7 +47,7 @@ def _hand_over_gradient(weight: Tensor, copy: Any) -> None:
 @torch.inference_mode(False)  # It counts no writes
 def empty_copy(weight: Tensor, dtype: torch.dtype, layout: torch.memory_format, compiled: bool) -> nn.Parameter:
     "A stand-in that gives its gradients to `weight`."
-    kind = nn.Parameter if compiled else _Copy  # Compiled code counts the writes to `.data` as the tensor's own
+    kind = nn.Parameter if compiled else _Copy  # The kind that CUDA graphs are made for
     copy = kind(torch.empty_like(weight, dtype=dtype, memory_format=layout), weight.requires_grad)
     if copy.requires_grad:
         copy.register_post_accumulate_grad_hook(partial(_hand_over_gradient, weight))
@@ -51,14 +60,13 @@ class Writes:
     def __init__(self, copies: dict[nn.Parameter, nn.Parameter]) -> None:
         self._copies, self._marks = copies, [(copy._version, copy.data_ptr()) for copy in copies.values()]
 
-    def take(self) -> list[nn.Parameter]:
-        "The weights whose copy has been written to or moved since this was last asked."
-        found = []
+    def take(self) -> dict[nn.Parameter, bool]:
+        "The weights whose copy has been written to or moved since this was last asked, and whether it has moved."
+        found = {}
         for index, (weight, copy) in enumerate(self._copies.items()):
             mark, lent = (copy._version, copy.data_ptr()), vars(copy).pop("lent", None)
             if mark != self._marks[index] or (lent and any(data._version for data in lent)):
-                found.append(weight)
-                self._marks[index] = mark
+                found[weight], self._marks[index] = mark[1] != self._marks[index][1], mark
         return found
 
 

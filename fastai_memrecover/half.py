@@ -61,11 +61,15 @@ def default_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float16
 
 
+def _is_about_dtypes(error: Exception) -> bool:
+    return isinstance(error, RuntimeError) and bool(re.search("[Ff]loat16|Half(?!Precision)", str(error)))
+
+
 def fallback(setup: Setup, error: Exception, lean: bool) -> Setup | None:
     "The setup to try when `error` is the fault of `setup`, else None."
     if setup.channels_last and isinstance(error, RuntimeError) and re.search("view|contiguous", str(error)):
         return setup._replace(channels_last=False)
-    if lean and isinstance(error, RuntimeError) and re.search("[Ff]loat16|Half(?!Precision)", str(error)):
+    if lean and _is_about_dtypes(error):
         return setup._replace(needs_copies=True)
     *_, (origin, _) = walk_tb(error.__traceback__)
     modules = type(error).__module__, origin.f_globals.get("__name__", "")
@@ -86,6 +90,8 @@ class _Pass:
     mark: int  # Of the graph, after `before_batch`
 
     def accept(self) -> None:
+        if self.twin:
+            self.twin.keep_writes()
         if self.undo is not None:
             self.undo.finish()
             self.undo = None
@@ -158,7 +164,7 @@ class HalfPrecision(LocalBatches):
         return self._twin
 
     def _use(self, setup: Setup) -> None:
-        written = self._twin.written if self._twin else ()
+        written = self._twin.written.intersection(self.learn.model.parameters()) if self._twin else ()
         model, self._twin, self._setup = self.learn.model, None, setup
         device, size = device_of(model), size_of([*model.parameters()]) // 2
         flow, lean = trace_flow(model, self.learn.xb, {}, device), setup.is_lean(self.learn.training)
@@ -175,8 +181,8 @@ class HalfPrecision(LocalBatches):
         if self._twin is None and any(map(nn.parameter.is_lazy, learn.model.parameters())):
             return run()  # It has no weights to copy until this batch has made them
         twin, kind = self._current_twin(), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
-        may_overflow = self._setup.dtype is torch.float16
-        may_repeat = (may_overflow or kind not in self._proven) and not ranks_share_batchnorm(learn.model)
+        may_need_fp32 = self._setup.dtype is torch.float16 or twin.written
+        may_repeat = (may_need_fp32 or kind not in self._proven) and not ranks_share_batchnorm(learn.model)
         self._proven.add(kind)
         current = _Pass(twin, BatchUndo(learn, device_of(learn.model), self._habits) if may_repeat else None, mark)
         try:
@@ -186,6 +192,15 @@ class HalfPrecision(LocalBatches):
                     pass
         finally:
             self._pass = outer
+
+    def _remedy(self, error: Exception, twin: Twin | None) -> tuple[Setup | None, bool]:
+        "The setup to go on with after `error`, if there is one, and whether this batch must be done in fp32."
+        if isinstance(error, Overflow):
+            return self._setup, not error.curable
+        setup = fallback(self._setup, error, lean=bool(twin and twin.lean))
+        if setup is None and twin and twin.written and _is_about_dtypes(error):  # It wrote half values to fp32 weights
+            return self._setup, True
+        return setup, False
 
     def _attempt(self, run: Callable, current: _Pass) -> bool:
         __tracebackhide__ = True
@@ -197,8 +212,7 @@ class HalfPrecision(LocalBatches):
             if current.twin and current.undo and self._setup.dtype is torch.float16:  # No backward pass has checked
                 check_prediction(self.learn.pred)
         except Exception as error:
-            lean = bool(current.twin and current.twin.lean)
-            setup = self._setup if isinstance(error, Overflow) else fallback(self._setup, error, lean)
+            setup, in_fp32 = self._remedy(error, current.twin)
             if current.undo is None or setup is None or not current.undo.restore():
                 raise
             if setup.compiled < self._setup.compiled:
@@ -208,7 +222,7 @@ class HalfPrecision(LocalBatches):
                 )
             if setup != self._setup:
                 self._use(setup)
-            current.twin = None if isinstance(error, Overflow) and not error.curable else self._twin
+            current.twin = None if in_fp32 else self._twin
             return False
         current.accept()
         return True
@@ -216,7 +230,6 @@ class HalfPrecision(LocalBatches):
     def after_pred(self) -> None:
         "The loss and the other callbacks find the fp32 model. If backoff repeats the pass, its undo swaps back."
         if self._pass and self._pass.twin:
-            self._pass.twin.keep_writes()
             self._pass.twin.swap(half=False)
 
     def around_backward(self, backward: Callable) -> None:
@@ -233,7 +246,6 @@ class HalfPrecision(LocalBatches):
             # On this thread, the hooks that hand over gradients need not fight for the interpreter.
             with twin.swapped_in(), torch.autograd.set_multithreading_enabled(False):
                 backward()
-            twin.keep_writes()
             learn.loss_grad = loss
 
         if self._setup.dtype is not torch.float16:

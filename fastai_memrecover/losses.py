@@ -74,7 +74,7 @@ class _UnreducedLoss(torch.autograd.Function):
             return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None, None
         gradients = partial(_gradients, context.loss, context.autocast, target, gradient)
         if context.unbuilt:  # It is made three times, so in fewer pieces
-            return Unbuilt.of(partial(gradients, input, _PIECES // 2), input), None, None, None, None
+            return Unbuilt.of(partial(gradients, input, _PIECES // 2), input).build_if_kept(), None, None, None, None
         input, result = [context.copy.take()] * 2 if context.copy else (input, torch.empty_like(input))
         if not torch._C._autograd._get_current_graph_task_keep_graph():  # As autograd does with what it has saved
             context.copy = None
@@ -111,6 +111,7 @@ class LossInPieces(TorchFunctionMode):
         super().__init__()
         self._plan = plan
         self._copy: Overwritable | None = None
+        self.is_followed = plan is not LossPlan.UNBUILT  # That one takes a loss straight from the last layer
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         if self._copy and any(8 * tensor.numel() > self._copy.size for tensor in tensors_in(args)):
@@ -123,6 +124,7 @@ class LossInPieces(TorchFunctionMode):
                 plain = input.as_subclass(Tensor)
                 self._copy = Overwritable(plain) if self._plan is LossPlan.FROM_HOST and plain.requires_grad else None
                 unbuilt = self._plan is LossPlan.UNBUILT and plain.ndim == 2 and comes_from_product(plain)
+                self.is_followed |= unbuilt
                 values = _UnreducedLoss.apply(plain, target, loss, self._copy, unbuilt)
                 if reduction != "none":
                     values = values.sum() if reduction == "sum" else _mean(func, values, target, options)

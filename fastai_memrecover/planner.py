@@ -55,13 +55,18 @@ class Planner:
         self._verified: set[tuple[Region, ...]] = set()
         self._heavy_hooks: set[HookKey] = set()
         self._failed: list[Plan] = []  # Not yet told to the budget, which needs the survey first
-        self._rehearsed = False
+        self._rehearsed = self._underestimates = False
         self.obstacle: str | None = None  # Why the model could not be surveyed
 
     def failed(self, plan: Plan | None, raisers: set[HookKey]) -> None:
         "Learn that `plan`, or the planning itself, ran out of memory. A hook that did cannot be shown whole batches."
         self._failed += [plan] if plan else []
         self._heavy_hooks |= raisers
+        self._underestimates |= bool(plan and plan.backs_off)
+
+    def is_tight(self, plan: Plan) -> bool:
+        "Whether the backward pass of `plan` may need more than the room that there is."
+        return self._underestimates or plan.pieces > 1 or plan.need > self.budget.room
 
     def succeeded(self, plan: Plan) -> None:
         "Learn that `plan` fitted, and that its blocks repeat."
@@ -69,7 +74,7 @@ class Planner:
         self._verified.add(plan.regions)
 
     def not_repeatable(self, span: Any) -> None:
-        "Learn that `span` cannot be recomputed."
+        "Learn that `span` cannot be recomputed, or if it is a `LossPlan`, that the loss cannot follow it."
         assert self._ladder is not None
         self._ladder.refuse(span, split=False)
 

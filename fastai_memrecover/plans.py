@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .blocks import Stretch, blocks_in, footprint, treated
 from .losses import LossPlan
@@ -82,7 +82,9 @@ def _ever_leaner(candidates: Iterable[Plan]) -> list[Plan]:
     "Without those that need no less than a faster one. Waiting for the host is slower than any recomputing."
     plans: list[Plan] = []
     for plan in sorted(candidates, key=lambda plan: plan.loss is LossPlan.FROM_HOST):
-        if not plans or plan.need < 0.98 * plans[-1].need:
+        # The host also helps where a second use of the prediction builds its gradient.
+        rivals = (each for each in reversed(plans) if (each.loss, plan.loss) != (LossPlan.UNBUILT, LossPlan.FROM_HOST))
+        if (rival := next(rivals, None)) is None or plan.need < 0.98 * rival.need:
             plans.append(plan)
     return plans
 
@@ -96,11 +98,14 @@ class Ladder:
         predictions: dict[LossPlan, float],  # For each way to compute the loss, the copies of the prediction it holds
     ) -> None:
         self.survey, self._model, self._predictions = survey, Stretch.of(survey.root), predictions
-        self._refused: dict[bool, set[Span]] = {False: set(), True: set()}
+        # In whole batches and in split ones. Joining the pieces of a prediction would build its gradient.
+        self._refused: dict[bool, set[Any]] = {False: set(), True: {LossPlan.UNBUILT}}
+        if not survey.ends_in_product:
+            self._refused[False].add(LossPlan.UNBUILT)
         self._smallest = 1
         self._tiers: dict[tuple[int, int], list[Plan]] = {}
 
-    def refuse(self, span: Span, split: bool) -> None:
+    def refuse(self, span: Span | LossPlan, split: bool) -> None:
         "Never split `span`, or never recompute it. Splitting in training recomputes too."
         self._refused[True].add(span)
         self._refused[split].add(span)
@@ -130,7 +135,7 @@ class Ladder:
         else:
             kept, peak = footprint(self._model, plan.regions, share)
         for loss, copies in self._predictions.items():
-            if loss is LossPlan.UNBUILT and (plan.pieces > 1 or not self.survey.ends_in_product):
+            if loss in self._refused[plan.pieces > 1]:
                 continue
             need = max(peak, kept + copies * self.survey.prediction) + share  # In a tie, smaller pieces are leaner
             summary = f"{plan.summary}, with {_LOSS_SUMMARIES[loss]}" if loss else plan.summary

@@ -81,6 +81,10 @@ _Keeper = Callable[[Tensor], Any]
 _current = threading.local()  # On a GPU the backward pass has a thread of its own
 
 
+def _is_weight(tensor: Tensor) -> bool:
+    return issubclass(type(tensor), nn.Parameter)  # `isinstance` would call Python code of torch's
+
+
 def _forget(tensor: Tensor) -> None:
     "The keeper for tensors that no backward pass will ask for."
 
@@ -139,7 +143,7 @@ class _Slot:
 
 def _kept_input(keep: _Keeper, tensor: Tensor) -> Callable[[], Tensor]:
     "`SequentialEx` passes a shortcut as an attribute of the tensor, and clears it afterwards, so those are kept too."
-    if type(tensor) is nn.Parameter:
+    if _is_weight(tensor):
         return lambda: tensor
     return partial(_input_again, keep(tensor), tensor.requires_grad, vars(tensor).copy())
 
@@ -194,7 +198,7 @@ class Recomputation:
         small, large = deque[tuple](maxlen=8), deque[tuple](maxlen=1)
 
         def defer(tensor: Tensor) -> Callable[[], Tensor]:
-            if type(tensor) is nn.Parameter:
+            if _is_weight(tensor):
                 return tensor.detach
             slot, shape, version = _Slot(self), tensor.shape, tensor._version
             self._slots.append(weakref.ref(slot))
@@ -231,7 +235,7 @@ class Recomputation:
 
         def fill(tensor: Tensor) -> None:
             nonlocal made
-            if type(tensor) is nn.Parameter:
+            if _is_weight(tensor):
                 return
             if made == len(slots) or forms[made][0] != tensor.shape:
                 raise NotRepeatable(block.label)

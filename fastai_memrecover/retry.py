@@ -88,7 +88,7 @@ class Retry:
 
     def before_backward(self) -> None:
         "Free the zeroed gradients, if the plan needs their room."
-        if self._undo and self.planner and (self.plan.pieces > 1 or self.plan.need > self.planner.budget.room):
+        if self._undo and self.planner and self.planner.is_tight(self.plan):
             self._undo.gradients.drop_zeros()
 
     def finish(self) -> None:

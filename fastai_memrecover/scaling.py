@@ -26,7 +26,7 @@ class Overflow(Exception):
 def check_prediction(prediction: Any) -> None:
     "Raise `Overflow` if `prediction` shows one. Negative infinity does not, since masks use it."
     # A maximum shows a NaN too, and needs no memory.
-    if not all(tensor.max() < torch.inf for tensor in tensors_in(prediction) if tensor.numel()):
+    if not all(tensor.amax() < torch.inf for tensor in tensors_in(prediction) if tensor.numel()):
         raise Overflow(curable=False)
 
 

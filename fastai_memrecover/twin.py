@@ -128,7 +128,8 @@ class Twin:
             for name, weight in parameters.items()
             if weight is not None
         ]
-        return held, [weight.requires_grad for weight in self.weights], self._has_backward_hooks(), len(self.written)
+        trained = [weight.requires_grad for weight in self.weights]
+        return held, trained, self._has_backward_hooks(), len(self.written)  # A new write calls for a new twin
 
     def is_current(self, model: nn.Module) -> bool:
         "Whether this is the twin of `model` with the weights that it has now, frozen and hooked as they are."
@@ -144,9 +145,9 @@ class Twin:
 
     def keep_writes(self) -> None:
         "Give the weights what the pass has written to their copies. The next twin leaves those weights in fp32."
-        for weight in self._writes.take():
+        for weight, moved in self._writes.take().items():
             # An RNN moves its weights to flatten them. Any other write counts even if it was too small to show.
-            if hand_over_values(weight, self._copies[weight]) or weight not in self._recurrent:
+            if hand_over_values(weight, self._copies[weight]) or not (moved and weight in self._recurrent):
                 self.written.add(weight)
 
     def secure_gradients(self) -> None:
@@ -155,14 +156,21 @@ class Twin:
             if weight.grad is not None and weight not in self._copies:
                 weight.grad = weight.grad.clone()
 
+    def _in_fp32(self, replacement: Tensor) -> nn.Parameter:
+        "What to put in place of a half-precision weight that the pass has assigned: another copy, or a new one."
+        weight = next((weight for weight, copy in self._copies.items() if copy is replacement), None)
+        if weight is None:
+            self.written.add(weight := nn.Parameter(replacement.float(), replacement.requires_grad))
+        return weight
+
     def swap(self, half: bool) -> None:
         "Give the model the copies, or its own weights."
         set_forwards(self._forwards if half else self._own_forwards)
         for parameters, name, weight, copy in self._slots:
             if (held := parameters.get(name)) is copy or held is weight:
                 parameters[name] = copy if half else weight
-            elif held is not None and held.dtype is copy.dtype:  # A replacement that was made from the copy
-                parameters[name] = nn.Parameter(held.float(), held.requires_grad)
+            elif held is not None and held.dtype is copy.dtype:
+                parameters[name] = self._in_fp32(held)
         for rnn in self._rnns:
             _relist(rnn)
 

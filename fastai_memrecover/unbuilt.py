@@ -6,6 +6,7 @@
 __all__ = ['aten', 'comes_from_product', 'Unbuilt']
 
 # %% ../nbs/27_unbuilt.ipynb #414716bf
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from operator import methodcaller
@@ -13,17 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import enable_reentrant_dispatch
 from torch.utils._pytree import tree_map_only
 
 # %% ../nbs/27_unbuilt.ipynb #7b403d28
 _ON_THE_WAY = {"Add", "Alias", "View", "UnsafeView", "Transpose", "ToCopy"}
+_BIASES = "AccumulateGrad", "ToCopyBackward0"
 
 
 def comes_from_product(tensor: Tensor) -> bool:
     "Whether `tensor` is a matrix product that needs gradients, at most with a bias, a new shape or a new dtype."
     node: Any = tensor.grad_fn
     while node and (kind := node.name().removesuffix("Backward0")) in _ON_THE_WAY:
+        if kind == "Add" and (bias := node.next_functions[1][0]) and not bias.name().endswith(_BIASES):
+            return False
         node = node.next_functions[0][0]
     return bool(node) and kind in ("Mm", "Addmm")
 
@@ -36,6 +39,15 @@ def _joined(rows: Callable[[], Iterator[Tensor]], like: Tensor) -> Tensor:
     for piece in rows():
         joined[start : (start := start + len(piece))] = piece
     return joined
+
+
+def _build_if_alive(reference: weakref.ref) -> None:
+    if (unbuilt := reference()) is not None:
+        unbuilt.detach()
+
+
+def _has_rows(shape: Sequence[int], width: int) -> bool:
+    return len(shape) > 1 and shape[-1] == width and -1 not in shape
 
 
 class Unbuilt(Tensor):
@@ -53,11 +65,18 @@ class Unbuilt(Tensor):
         matrix._rows, matrix._build = rows, partial(_joined, rows, like)
         return matrix
 
-    def _derived(self, operation: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: Any = None) -> "Unbuilt":
+    def build_if_kept(self) -> "Unbuilt":
+        "Call this in a backward pass. If a hook keeps it beyond that, it is built before its sources can change."
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_build_if_alive, weakref.ref(self)))
+        return self
+
+    def _derived(
+        self, operation: Callable[[Tensor], Tensor], shape: Sequence[int], dtype: Any = None, turned: bool = False
+    ) -> "Unbuilt":
         "What `operation` makes of it, with the same rows. If that is a view, the two share their memory once built."
         derived: Any = Tensor._make_wrapper_subclass(Unbuilt, shape, dtype=dtype or self.dtype, device=self.device)
         derived._rows, derived._build = self._pieces, lambda: operation(self._built)
-        derived._turned = operation is Tensor.t
+        derived._turned = turned
         return derived
 
     @cached_property
@@ -75,33 +94,33 @@ class Unbuilt(Tensor):
         precise, start = torch.promote_types(self.dtype, torch.float32), 0
         total = matrix.new_zeros(len(self), matrix.shape[1], dtype=precise)
         for rows in self._pieces():
-            total += rows.T @ matrix[start : (start := start + len(rows))]
+            total.addmm_(rows.T.to(precise), matrix[start : (start := start + len(rows))].to(precise))
         return total.to(self.dtype)
 
     def _without_building(self, func: Any, args: tuple, kwargs: dict) -> Tensor | None:
         "The result of `func`, if it is one of those in the backward pass of a linear layer."
-        if func is aten.mm.default and self is args[0]:
+        is_product = func is aten.mm.default and args[0].layout is args[1].layout  # Of dense matrices
+        if is_product and self is args[0]:
             return self._times(args[1])
         if self._turned:
             return None
-        if func is aten.mm.default:
-            return self._derived(Tensor.t, self.shape[::-1])._times(args[0].T).T
-        if func is aten.t.default:
-            return self._derived(Tensor.t, self.shape[::-1])
-        if func is aten.transpose.int and (args[1] - args[2]) % self.ndim == 0:
+        if is_product or func is aten.t.default:
+            turned = self._derived(Tensor.t, self.shape[::-1], turned=True)
+            return turned._times(args[0].T).T if is_product else turned
+        if func is aten.transpose.int and args[1] % self.ndim == args[2] % self.ndim:  # As fastai's flat losses do
             return self._derived(aten.alias, self.shape)
-        if func is aten.view.default and args[1][1:][-1:] == [self.shape[-1]] and -1 not in args[1]:
+        if func is aten.view.default and _has_rows(args[1], width=self.shape[-1]):
             return self._derived(methodcaller("view", args[1]), args[1])
         if func is aten._to_copy.default and kwargs.get("device", self.device) == self.device:
             return self._derived(partial(func, **kwargs), self.shape, kwargs.get("dtype"))
-        if func is aten.sum.dim_IntList and args[1:] == ([*range(self.ndim - 1)], True) and not kwargs:
+        if func is aten.sum.dim_IntList and args[1:] == ([*range(self.ndim - 1)], True) and not kwargs:  # For a bias
             return torch.stack([rows.sum(0) for rows in self._pieces()]).sum(0).view(*[1] * (self.ndim - 1), -1)
         return None
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         ours = [each for each in args if isinstance(each, cls)]
-        with enable_reentrant_dispatch(), torch.no_grad():  # Making the rows takes autograd
+        with torch.inference_mode(False), torch.no_grad():  # Making the rows takes autograd, which is off in here
             lazy = len(ours) == 1 and "_built" not in vars(ours[0])
             if lazy and (result := ours[0]._without_building(func, args, kwargs or {})) is not None:
                 return result
@@ -109,6 +128,10 @@ class Unbuilt(Tensor):
         return func(*args, **kwargs)
 
     # These go round the dispatcher, to memory that it does not have.
+    __deepcopy__: Any = property(lambda self: self.detach().__deepcopy__)
     numpy: Any = property(lambda self: self.detach().numpy)
     tolist: Any = property(lambda self: self.detach().tolist)
     data_ptr: Any = property(lambda self: self.detach().data_ptr)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)

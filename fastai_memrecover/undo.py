@@ -59,7 +59,8 @@ class Undo:
             watch.learn()
 
     def make_room(self) -> None:
-        "Give up the precautions that are least likely to be needed."
+        "Give up zeroed gradients, and the precautions that are least likely to be needed."
+        self.gradients.drop_zeros()
         for watch in self._watches:
             watch.drop_copies()
 

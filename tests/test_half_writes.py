@@ -1,5 +1,7 @@
 """Models that write to their own weights under `HalfPrecision`, against the same fit in fp32."""
 
+import weakref
+
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -37,6 +39,11 @@ WRITES = {
         model.codes.weight, "data", model.codes.weight + torch.eye(8).to(model.last.bias)
     ),
     "new parameter": lambda model: setattr(model.codes, "weight", nn.Parameter(model.codes.weight * 2, False)),
+    "from a half weight": lambda model: model.codes.weight.lerp_(model.student.weight, 0.5),
+    "from activations": lambda model: model.codes.weight.data.index_put_(
+        (torch.arange(2),), model.first(model.last.weight[:2, :6])
+    ),
+    "tied": lambda model: setattr(model.codes, "weight", model.student.weight),
     "to a trained weight": lambda model: model.student.weight.data.mul_(0.5),
 }
 
@@ -71,6 +78,57 @@ def test_also_in_a_compiled_model(write, monkeypatch):
     torch.compiler.reset()
     assert half.history[-1].compiled
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("write", ["in place", "through data", "new data"])
+def test_also_in_a_model_that_the_user_has_compiled(write):
+    def compile_model(callback):
+        callback.model.compile(backend="aot_eager")
+
+    torch.compiler.reset()
+    ours, stock = fits(HalfPrecision(torch.bfloat16), WRITES[write], [1], 1, cbs=[Callback(before_fit=compile_model)])
+    torch.compiler.reset()
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+
+
+@pytest.mark.parametrize("write", [WRITES["in place"], lambda model: model.codes.weight.data[0].mul_(1e5)])
+def test_a_batch_that_overflows_writes_once(write):
+    def spike(callback):
+        callback.learn.loss_grad = callback.loss_grad * (100 if callback.train_iter == 2 else 1)
+
+    ours, stock = fits(HalfPrecision(torch.float16), write, [2], 1, cbs=[Callback(after_loss=spike)])
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
+
+
+def test_replacements_are_not_rounded_again_and_the_old_weights_are_freed():
+    def replace(model):
+        old.append(weakref.ref(model.codes.weight))
+        alive.append(sum(weight() is not None for weight in old))
+        model.codes.weight = nn.Parameter(model.codes.weight * 0.999, False)
+
+    old, alive = [], []
+    refreeze = Callback(before_batch=lambda cb: cb.model.first.requires_grad_(cb.iter % 2 == 0))  # For a new twin
+    ours, stock = fits(HalfPrecision(torch.bfloat16), replace, range(2, 30, 2), 10, cbs=[refreeze])
+    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.005, atol=0)
+    assert max(alive) <= 4
+
+
+def test_small_writes_to_an_rnn_add_up():
+    class Shrinking(nn.GRU):
+        seen = 0
+
+        def forward(self, x):
+            if self.seen > 2:
+                self.weight_hh_l0.data.mul_(0.999)
+            self.seen += 1
+            return super().forward(x)[0]
+
+    norms = []
+    for cbs in [HalfPrecision(torch.bfloat16)], []:
+        learn = make_learner(lambda: nn.Sequential(Shrinking(6, 8), nn.Linear(8, 3)), vectors, dtype=torch.float32)
+        learn.fit(8, 0.0, cbs=cbs)
+        norms.append(learn.model[0].weight_hh_l0.norm())
+    torch.testing.assert_close(*norms, rtol=0.002, atol=0)
 
 
 def test_values_that_are_not_written_are_not_rounded():

@@ -1,5 +1,6 @@
 """Gradients that go through the last layer in pieces, against the same gradients whole."""
 
+import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -7,8 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fastai.losses import CrossEntropyLossFlat, FocalLossFlat
+from fastai.optimizer import SGD
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
 from test_half import DEVICES, DTYPES
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from fastai_memrecover import HalfPrecision
 from fastai_memrecover.losses import LossInPieces, LossPlan
@@ -16,7 +20,7 @@ from fastai_memrecover.losses import LossInPieces, LossPlan
 from cards import Card
 from learners import check_on_small_card, make_learner
 
-WORDS = 600
+WORDS, COUNTER = 600, partial(FlopCounterMode, display=False)
 ENDS = {
     "linear": lambda x, weight, bias: F.linear(x, weight, bias),
     "strided input": lambda x, weight, bias: F.linear(x.transpose(0, 1).contiguous().transpose(0, 1), weight, bias),
@@ -37,7 +41,7 @@ LOSSES = {
 }
 
 
-def gradients(plan, end=ENDS["linear"], loss=LOSSES["flat"], dtype=None, device="cpu", hook=None):
+def gradients(plan, end=ENDS["linear"], loss=LOSSES["flat"], dtype=None, device="cpu", hook=None, watch=Card):
     "With the most memory that they took, in predictions."
     torch.manual_seed(0)
     inputs = [torch.randn(*shape, device=device, requires_grad=True) for shape in [(7, 30, 4), (WORDS, 4), (WORDS,)]]
@@ -46,11 +50,11 @@ def gradients(plan, end=ENDS["linear"], loss=LOSSES["flat"], dtype=None, device=
         pred = end(*inputs).float()
     if hook:
         pred.register_hook(hook)
-    with Card() as card:
+    with watch() as card:
         with LossInPieces(plan) if plan else nullcontext():
             value = loss(pred, target)
         (100 * value).backward()
-    return [value, *(each.grad for each in inputs)], card.peak / pred.nbytes
+    return [value, *(each.grad for each in inputs)], getattr(card, "peak", 0) / pred.nbytes
 
 
 @DEVICES
@@ -85,6 +89,56 @@ def test_any_loss(loss):
 )
 def test_a_hook_on_the_prediction_gets_its_whole_gradient(hook):
     torch.testing.assert_close(*(gradients(plan, hook=hook)[0] for plan in (LossPlan.UNBUILT, None)))
+
+
+def test_a_gradient_that_a_hook_keeps_is_an_ordinary_tensor_and_outlasts_its_prediction():
+    kept, layer, x, target = [], nn.Linear(4, 9), torch.randn(40, 4), torch.randint(9, (40,))
+    for scope in nullcontext(), LossInPieces(LossPlan.UNBUILT):
+        (pred := layer(x)).register_hook(kept.append)
+        with scope:
+            loss = F.cross_entropy(pred, target)
+        loss.backward()
+        pred.detach().zero_()
+    torch.save(kept[1], "gradient.pt")
+    torch.testing.assert_close([torch.load("gradient.pt"), copy.deepcopy(kept[1]), kept[1] + 0], [kept[0]] * 3)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda x, weight, bias: torch.eye(210).to_sparse() @ F.linear(x, weight, bias).view(210, -1),
+        lambda x, weight, bias: x.detach().view(210, -1).to_sparse() @ weight.T,
+        lambda x, weight, bias: F.linear(x, weight) + torch.compile(torch.tanh, backend="aot_eager")(x @ weight.T),
+    ],
+    ids=["sparse neighbours", "sparse features", "a compiled term"],
+)
+def test_ends_that_need_the_whole_gradient(end):
+    torch.testing.assert_close(*(gradients(plan, end, watch=COUNTER)[0] for plan in (LossPlan.UNBUILT, None)))
+
+
+def test_under_another_dispatch_mode():
+    torch.testing.assert_close(*(gradients(plan, watch=COUNTER)[0] for plan in (LossPlan.UNBUILT, None)))
+
+
+def word_learner(width, words, loss_func):
+    def model():
+        blocks = (nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, width)) for _ in range(6))
+        return nn.Sequential(nn.Embedding(50, width), *blocks, nn.Linear(width, words, bias=False))
+
+    def text(count):
+        return torch.randint(50, (count, 8)), torch.randint(words, (count, 8))
+
+    return partial(make_learner, model, text, loss_func=loss_func, metrics=None, opt_func=SGD)
+
+
+@pytest.mark.parametrize("share", [0.7, 0.65, 0.6])
+def test_a_last_layer_whose_own_gradient_is_as_large_as_the_prediction(share):
+    check_on_small_card(share, word_learner(128, 3000, CrossEntropyLossFlat()), tolerance=1e-6)
+
+
+def test_a_loss_that_cannot_follow_the_plan_gets_another():
+    learn, _ = check_on_small_card(0.7, word_learner(8, 600, LOSSES["classes first"]), tolerance=1e-6)
+    assert "recomputing" in (plan := learn.oom_backoff.history[0].plan) and "last layer" not in plan
 
 
 def language_learner(cbs=list):

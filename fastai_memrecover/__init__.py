@@ -1,6 +1,6 @@
 """fastai callbacks that survive out-of-memory errors and clean up after failed fits."""
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 from fastai_memrecover.backoff import OOMBackoff
 from fastai_memrecover.cleanup import CleanUpUnhandledException

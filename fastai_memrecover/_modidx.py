@@ -701,6 +701,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_memrecover/plans.py'),
                                          'fastai_memrecover.plans._ever_leaner': ('plans.html#_ever_leaner', 'fastai_memrecover/plans.py'),
                                          'fastai_memrecover.plans._levels': ('plans.html#_levels', 'fastai_memrecover/plans.py'),
+                                         'fastai_memrecover.plans._recomputes_too': ( 'plans.html#_recomputes_too',
+                                                                                      'fastai_memrecover/plans.py'),
                                          'fastai_memrecover.plans._split_summary': ( 'plans.html#_split_summary',
                                                                                      'fastai_memrecover/plans.py'),
                                          'fastai_memrecover.plans.piece_counts': ('plans.html#piece_counts', 'fastai_memrecover/plans.py')},

@@ -71,6 +71,10 @@ def _split_summary(items: int, count: int) -> str:
     return f"splitting {items} items into {count} pieces of up to {math.ceil(items / count)}"
 
 
+def _recomputes_too(regions: tuple[Region, ...]) -> bool:
+    return any(region.inner or region.pieces == 1 for region in regions)
+
+
 def _levels(ladders: list[list[Way]], steps: int) -> Iterable[tuple[tuple[Region, ...], ...]]:
     "A way from each of `ladders`, climbing them all together in `steps`."
     return dict.fromkeys(
@@ -177,15 +181,19 @@ class Ladder:
         ladders.append(
             ways_to_recompute(self._model, self._refused[False], lambda call: inside.isdisjoint(call.walk()))
         )
-        plans: list[Plan] = []
+        plans, last = list[Plan](), list[Plan]()
         for count in piece_counts(items, max(self._smallest, SMALLEST_PIECE[effect])):
             candidates: list[Plan] = []
             for (*inners, others), keeps_last in product(_levels(ladders, max(2, _LEVELS // count)), (True, False)):
                 split = [Region(block.span, count, inner) for block, inner in zip(blocks, inners, strict=True)]
                 regions = (*split[:-1], split[-1]._replace(keeps_last=keeps_last), *others)
-                summary = _split_summary(items, count) + ", with recomputing" * bool(any(inners) or others)
+                summary = _split_summary(items, count) + ", with recomputing" * _recomputes_too(regions)
                 candidates += self._with_each_loss(
                     Plan(regions, summary, effect=effect), math.ceil(items / count) / items
                 )
-            plans += _ever_leaner(candidates)
-        return plans
+            leaner = _ever_leaner(candidates)
+            # Recomputing that at best frees less than one step to smaller pieces takes longer than that step.
+            if last and last[-1].need > leaner[0].need and items // count >= 2 * SMALLEST_PIECE[effect]:
+                last = [plan for plan in last if not _recomputes_too(plan.regions)]
+            plans, last = plans + last, leaner
+        return plans + last

@@ -60,20 +60,18 @@ class Writes:
     def __init__(self, copies: dict[nn.Parameter, nn.Parameter]) -> None:
         self._copies, self._marks = copies, [(copy._version, copy.data_ptr()) for copy in copies.values()]
 
-    def take(self) -> dict[nn.Parameter, bool]:
-        "The weights whose copy has been written to or moved since this was last asked, and whether it has moved."
-        found = {}
+    def take(self) -> list[nn.Parameter]:
+        "The weights whose copy has been written to since this was last asked."
+        found = []
         for index, (weight, copy) in enumerate(self._copies.items()):
             mark, lent = (copy._version, copy.data_ptr()), vars(copy).pop("lent", None)
             if mark != self._marks[index] or (lent and any(data._version for data in lent)):
-                found[weight], self._marks[index] = mark[1] != self._marks[index][1], mark
+                found.append(weight)
+                self._marks[index] = mark
         return found
 
 
 @torch.no_grad()
-def hand_over_values(weight: Tensor, copy: Tensor) -> bool:
-    "Give `weight` the values in which `copy` differs from it, and leave the others unrounded. Returns whether any do."
-    changed = copy != weight.to(copy.dtype)
-    if differs := bool(changed.any()):
-        weight.copy_(torch.where(changed, copy, weight))
-    return differs
+def hand_over_values(weight: Tensor, copy: Tensor) -> None:
+    "Give `weight` the values in which `copy` differs from it, and leave the others unrounded."
+    weight.copy_(torch.where(copy == weight.to(copy.dtype), weight, copy))

@@ -52,8 +52,18 @@ class Follower:
         verify: bool,  # Compare each second pass with its first?
     ) -> None:
         self._model, self._started = model, WeakSet[Recomputation]()
-        treat = partial(_treat, partial(_recompute, self._started, verify), layouts)
+        self._blocks: list[Block] = []
+        blocks, recompute = self._blocks, partial(_recompute, self._started, verify)
+
+        def treat(region: Region, block: Block) -> Callable:
+            blocks.append(block)
+            return _treat(recompute, layouts, region, block)
+
         self._forward = Router(model, device, observers, treat).forward(regions)
+
+    def __del__(self) -> None:
+        for block in self._blocks:
+            block.forget_state()
 
     @contextmanager
     def next_call(self) -> Iterator[None]:

@@ -15,6 +15,13 @@ from traceback import walk_tb
 from typing import NamedTuple
 
 import torch
+from fastai.callback.core import (
+    CancelBatchException,
+    CancelEpochException,
+    CancelFitException,
+    CancelTrainException,
+    CancelValidException,
+)
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from fastai.optimizer import Optimizer
 from torch import Tensor, nn
@@ -81,6 +88,15 @@ def fallback(setup: Setup, error: Exception, lean: bool) -> Setup | None:
     )
 
 # %% ../nbs/03_half.ipynb #92fec6f3
+_CANCELLATIONS = (
+    CancelBatchException,
+    CancelTrainException,
+    CancelValidException,
+    CancelEpochException,
+    CancelFitException,
+)
+
+
 @dataclass
 class _Pass:
     "The batch in progress."
@@ -114,6 +130,7 @@ class HalfPrecision(LocalBatches):
         super().__init__(dtype=dtype, compile=compile)
         self._scale, self._habits, self._spent = LossScale(), Habits(), DroppedZeros()
         self._proven: set[tuple] = set()  # The kinds of batch that the setup has worked for
+        self._written: set[str] = set()  # The weights that the model has been seen to write to
         self._twin: Twin | None = None
         self._pass: _Pass | None = None
         self._loss: EarlyCopy | None = None
@@ -144,12 +161,18 @@ class HalfPrecision(LocalBatches):
         if self._pass is None:  # Else a callback has validated in the middle of a pass
             if self._twin:
                 self._twin.secure_gradients()
-            self._twin, self._loss, self._habits.inventory = None, None, None
+            self._drop_twin()
+            self._loss, self._habits.inventory = None, None
             self._spent.refill()
 
     def after_failure(self) -> None:
         "Free the half copies."
         self._twin, self._loss, self._habits.inventory, self._spent = None, None, None, DroppedZeros()
+
+    def _drop_twin(self) -> None:
+        if twin := self._twin:
+            self._written.update(name for name, weight in twin.model.named_parameters() if weight in twin.written)
+        self._twin = None
 
     def _current_twin(self) -> Twin:
         model = self.learn.model
@@ -164,8 +187,9 @@ class HalfPrecision(LocalBatches):
         return self._twin
 
     def _use(self, setup: Setup) -> None:
-        written = self._twin.written.intersection(self.learn.model.parameters()) if self._twin else ()
-        model, self._twin, self._setup = self.learn.model, None, setup
+        self._drop_twin()
+        model, self._setup = self.learn.model, setup
+        written = (weight for name, weight in model.named_parameters() if name in self._written)
         device, size = device_of(model), size_of([*model.parameters()]) // 2
         flow, lean = trace_flow(model, self.learn.xb, {}, device), setup.is_lean(self.learn.training)
         flow = flow._replace(written={*flow.written, *written})
@@ -211,6 +235,10 @@ class HalfPrecision(LocalBatches):
                 run()
             if current.twin and current.undo and self._setup.dtype is torch.float16:  # No backward pass has checked
                 check_prediction(self.learn.pred)
+        except _CANCELLATIONS:
+            if current.twin:
+                current.twin.keep_writes()
+            raise
         except Exception as error:
             setup, in_fp32 = self._remedy(error, current.twin)
             if current.undo is None or setup is None or not current.undo.restore():

@@ -43,6 +43,10 @@ class Block:
     def _searcher(self) -> Searcher:
         return Searcher(self.modules.values())
 
+    def forget_state(self) -> None:
+        "What it has found in its modules leads back to it, so would stay until a full collection."
+        vars(self).pop("_searcher", None)
+
     def restart_draws(self) -> None:
         "Make the numbers that it draws next depend only on what a `RandomState` holds."
         if any(map(draws_privately, self.modules.values())):

@@ -83,6 +83,7 @@ class Retry:
             gc.collect(1)  # A failed pass can leave cycles. The young generations take a millisecond.
             if isinstance(error, NotRepeatable) and self.planner:
                 self.planner.not_repeatable(error.label)
+                self.plan = _AS_USUAL  # Or it would get the last chances
             else:
                 self._learn_from(error, started, raisers, make_room)
 

@@ -48,6 +48,10 @@ def suits_channels_last(model: nn.Module) -> bool:
     return convolves and not any(isinstance(module, (nn.GroupNorm, nn.InstanceNorm2d)) for module in model.modules())
 
 # %% ../nbs/52_twin.ipynb #87a68839
+def _stay_flat() -> None:
+    "The copies of an RNN are flat already, and moving them would look like a write."
+
+
 def _relist(rnn: Any) -> None:
     "An RNN lists its weights a second time. Left to itself, it would hold on to the copies, and move them mid-pass."
     for index, name in enumerate(rnn._flat_weights_names):
@@ -109,10 +113,11 @@ class Twin:
         self._groups = [[*map(list, zip(*group, strict=True))] for group in groups if group]
         rnns = (module for module in self._modules if isinstance(module, nn.RNNBase))
         self._rnns = [rnn for rnn in rnns if any(weight in self._copies for weight in rnn.parameters())]
-        self._recurrent = {weight for rnn in self._rnns for weight in rnn.parameters()}
+        self._flat: list[nn.RNNBase] = []
         with self.swapped_in():
             for rnn in self._rnns:
                 rnn.flatten_parameters()
+        self._flat = [rnn for rnn in self._rnns if "flatten_parameters" not in vars(rnn)]
 
     def _copy_of(self, weight: Tensor, dtype: torch.dtype, channels_last: bool) -> nn.Parameter:
         layout = torch.channels_last if channels_last and is_spatial(weight) else torch.preserve_format
@@ -139,16 +144,15 @@ class Twin:
         "Get ready for a pass: make the copies equal to the weights."
         with torch.no_grad():
             for copies, weights in self._groups:
-                # Through `.data`, since a graph may have saved a copy. It is taken anew, since the model may move one.
+                # Through `.data`, since a graph may have saved a copy. It is taken anew, since flattening moves one.
                 torch._foreach_copy_([*map(unseen_data, copies)], weights)
         self.secure_gradients()
 
     def keep_writes(self) -> None:
         "Give the weights what the pass has written to their copies. The next twin leaves those weights in fp32."
-        for weight, moved in self._writes.take().items():
-            # An RNN moves its weights to flatten them. Any other write counts even if it was too small to show.
-            if hand_over_values(weight, self._copies[weight]) or not (moved and weight in self._recurrent):
-                self.written.add(weight)
+        for weight in self._writes.take():
+            hand_over_values(weight, self._copies[weight])
+            self.written.add(weight)
 
     def secure_gradients(self) -> None:
         "Move the gradients that have outlasted their batch, since the next CUDA graph will write over them."
@@ -173,6 +177,10 @@ class Twin:
                 parameters[name] = self._in_fp32(held)
         for rnn in self._rnns:
             _relist(rnn)
+        for rnn in self._flat:
+            vars(rnn).pop("flatten_parameters", None)
+            if half:
+                vars(rnn)["flatten_parameters"] = _stay_flat
 
     @contextmanager
     def swapped_in(self) -> Iterator[None]:

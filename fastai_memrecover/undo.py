@@ -59,8 +59,7 @@ class Undo:
             watch.learn()
 
     def make_room(self) -> None:
-        "Give up zeroed gradients, and the precautions that are least likely to be needed."
-        self.gradients.drop_zeros()
+        "Give up the precautions that are least likely to be needed."
         for watch in self._watches:
             watch.drop_copies()
 

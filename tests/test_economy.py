@@ -1,6 +1,7 @@
 """Backing off does no more work than it must. These tests count calls, and never time them."""
 
 import copy
+import gc
 import weakref
 from collections import Counter
 from unittest import mock
@@ -20,7 +21,8 @@ from fastai_memrecover.plans import Ladder
 from fastai_memrecover.regions import Region, Span
 from fastai_memrecover.survey import survey_model
 
-from cards import Cramped, FailOnce
+from applications import language_model, text_classifier
+from cards import Card, Cramped, FailOnce
 from learners import check_with_failures, convnet, make_learner, mlp, vectors
 
 CPU = torch.device("cpu")
@@ -143,3 +145,22 @@ def test_a_change_in_the_middle_of_an_epoch_is_noticed(change):
         return make_learner(mlp, vectors, items=(96, 16), cbs=[meddler, failures])
 
     check_with_failures(make, exact=True)
+
+
+@pytest.mark.parametrize("make", [language_model, text_classifier])
+def test_no_half_copy_outlasts_a_fit_that_recomputed(make):
+    def copies():
+        return sum(issubclass(type(each), nn.Parameter) and each.dtype is torch.bfloat16 for each in gc.get_objects())
+
+    with Card().installed() as unlimited:
+        make().fit(1, cbs=HalfPrecision(torch.bfloat16))
+    learn = make()
+    gc.collect()
+    before = copies()
+    gc.disable()
+    try:
+        with Card(0.85 * unlimited.peak).installed():
+            learn.fit(1, cbs=[backoff := OOMBackoff(), HalfPrecision(torch.bfloat16)])
+        assert "recomputing" in backoff.history[0].plan and copies() == before
+    finally:
+        gc.enable()

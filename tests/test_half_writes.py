@@ -4,9 +4,9 @@ import weakref
 
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelBatchException
 from fastai.optimizer import SGD
-from test_half import DEVICES, DTYPES, assert_ordinary
+from test_half import DEVICES, DTYPES, assert_ordinary, stop
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
@@ -129,6 +129,22 @@ def test_small_writes_to_an_rnn_add_up():
         learn.fit(8, 0.0, cbs=cbs)
         norms.append(learn.model[0].weight_hh_l0.norm())
     torch.testing.assert_close(*norms, rtol=0.002, atol=0)
+
+
+def test_a_write_in_a_cancelled_batch_is_kept():
+    cancel = Callback(after_loss=lambda cb: cb.train_iter == 2 and stop(CancelBatchException))
+    ours, stock = fits(HalfPrecision(torch.bfloat16), WRITES["in place"], [2], 1, cbs=[cancel])
+    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.01, atol=0.01)
+
+
+def test_a_written_weight_stays_in_fp32_in_later_fits():
+    def write(model):
+        seen.append(model.codes.weight.add_(1).dtype)
+
+    seen, learn = [], make_learner(lambda: Writer(write, [1, 4]), vectors, dtype=torch.float32)
+    learn.add_cb(HalfPrecision(torch.bfloat16)).fit(1)
+    learn.fit(1)
+    assert seen == [torch.bfloat16, torch.float32]
 
 
 def test_values_that_are_not_written_are_not_rounded():

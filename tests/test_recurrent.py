@@ -7,6 +7,7 @@ from functools import partial
 
 import pytest
 import torch
+from fastai.callback.core import Callback
 from fastai.text.models.awdlstm import WeightDropout
 from test_half import DTYPES, compare_with_fp32, learner
 from torch import nn
@@ -260,3 +261,16 @@ def test_splitting_it_counts_as_changing_its_masks(device):
     assert train(exact=False).oom_backoff.history[0].pieces > 1
     with pytest.raises(torch.OutOfMemoryError, match="exact"):
         train(exact=True)
+
+
+@DTYPES
+def test_flattening_in_each_call_is_not_taken_for_a_write(dtype, device):
+    def reset(callback):
+        if callback.training and callback.iter == 1:
+            rnn.weight_hh_l0.data.fill_(0.123)
+
+    learn, seen = make_learner(partial(reader, FlatteningGRU), sequences, dtype=torch.float32, device=device), set()
+    rnn = learn.model[0].rnn
+    rnn.register_forward_hook(lambda rnn, *_: seen.add(rnn.weight_hh_l0.dtype))
+    learn.fit(1, 0.0, cbs=[HalfPrecision(dtype), Callback(after_loss=reset)])
+    assert seen == {dtype} and (rnn.weight_hh_l0 == 0.123).all() and "flatten_parameters" not in vars(rnn)

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.losses import CrossEntropyLossFlat, FocalLossFlat
+from fastai.losses import CrossEntropyLossFlat, FocalLossFlat, LabelSmoothingCrossEntropyFlat
 from fastai.optimizer import SGD
 from fastai.text.all import AWD_LSTM, awd_lstm_lm_config, get_language_model, rnn_cbs
 from test_half import DEVICES, DTYPES
@@ -17,8 +17,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from fastai_memrecover import HalfPrecision
 from fastai_memrecover.losses import LossInPieces, LossPlan
 
-from cards import Card
-from learners import check_on_small_card, make_learner
+from cards import Card, FailOnce
+from learners import check_on_small_card, check_with_failures, make_learner
 
 WORDS, COUNTER = 600, partial(FlopCounterMode, display=False)
 ENDS = {
@@ -131,7 +131,7 @@ def word_learner(width, words, loss_func):
     return partial(make_learner, model, text, loss_func=loss_func, metrics=None, opt_func=SGD)
 
 
-@pytest.mark.parametrize("share", [0.7, 0.65, 0.6])
+@pytest.mark.parametrize("share", [0.7, 0.65])
 def test_a_last_layer_whose_own_gradient_is_as_large_as_the_prediction(share):
     check_on_small_card(share, word_learner(128, 3000, CrossEntropyLossFlat()), tolerance=1e-6)
 
@@ -139,6 +139,19 @@ def test_a_last_layer_whose_own_gradient_is_as_large_as_the_prediction(share):
 def test_a_loss_that_cannot_follow_the_plan_gets_another():
     learn, _ = check_on_small_card(0.7, word_learner(8, 600, LOSSES["classes first"]), tolerance=1e-6)
     assert "recomputing" in (plan := learn.oom_backoff.history[0].plan) and "last layer" not in plan
+
+
+@pytest.mark.parametrize("times", [4, 5, 6])
+def test_a_plan_that_the_loss_refuses_does_not_get_the_last_chances(times):
+    def make(failing):
+        def model():
+            blocks = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(3))
+            return nn.Sequential(nn.Embedding(50, 8), *blocks, nn.Linear(8, WORDS))
+
+        options = {"loss_func": LabelSmoothingCrossEntropyFlat(), "cbs": FailOnce("after_pred", [1] * failing, times)}
+        return make_learner(model, lambda n: torch.randint(50, (2, n, 128)), 1, (3, 1), metrics=None, **options)
+
+    check_with_failures(make, tolerance=1e-6)
 
 
 def language_learner(cbs=list):

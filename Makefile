@@ -8,15 +8,27 @@ EXECUTE := CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore xargs -
 # Quarto runs only in its activated environment. IN_TEST keeps nbdev from rewriting _modidx.py under other jobs.
 SITE := IN_TEST=1 PYTHONWARNINGS=ignore micromamba run -p $(CURDIR)/.site-tools
 
-.PHONY: demo test lint export check-export kernels tutorials check-tutorials docs readme check-readme check-release
+# The tests run with one of these two sets of packages in front of the environment's own.
+FASTAI ?= $(shell grep -o 'fastai>[^ ]*' settings.ini)
+newest := '$(FASTAI)' fastcore fasttransform fastprogress fastdownload
+oldest := fastai==2.8.7 fastcore==1.12.42 fasttransform==0.0.2 fastprogress==1.0.5 fastdownload==0.0.7
+overlay = rm -rf .venv/$(1) && $(BIN)/pip install -q --no-deps --target .venv/$(1) $($(1)) && PYTHONPATH=$(CURDIR)/.venv/$(1)
+QUICK := $(addprefix tests/test_,attaching.py fused.py optimizers.py)
+
+.PHONY: demo test test-newest test-oldest lint export check-export kernels tutorials check-tutorials docs readme check-readme check-release
 
 demo: .venv/ready  ## Train through a real out-of-memory error. ARGS="path/to/images" uses your own.
 	$(BIN)/python -m fastai_memrecover.demo $(ARGS)
 
-test: lint check-export kernels check-tutorials  ## Lint, types, notebooks and tests
+test: lint check-export check-tutorials test-oldest test-newest  ## Lint, types, notebooks and tests
 	$(BIN)/nbdev-test --n-workers 2
-	$(BIN)/pytest -q -n 2 --dist worksteal -m "not alone"
-	$(BIN)/pytest -q -m alone
+
+test-newest: .venv/ready kernels  ## Every test, on today's fastai. FASTAI=fastai lifts the upper bound.
+	$(call overlay,newest) $(BIN)/pytest -q -n 2 --dist worksteal -m "not alone"
+	PYTHONPATH=$(CURDIR)/.venv/newest $(BIN)/pytest -q -m alone
+
+test-oldest: .venv/ready  ## The tests that depend most on fastai's insides, on the oldest fastai
+	$(call overlay,oldest) $(BIN)/pytest -q -n 2 $(QUICK)
 
 lint: .venv/ready
 	$(BIN)/ruff check .

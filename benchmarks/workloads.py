@@ -11,7 +11,6 @@ from fastai.vision.all import (
     CrossEntropyLossFlat,
     DataLoaders,
     Learner,
-    OptimWrapper,
     ProgressCallback,
     create_timm_model,
     create_vision_model,
@@ -23,7 +22,7 @@ from torchvision.models import resnet34, resnet50
 from torchvision.models.resnet import Bottleneck
 
 CLASSES = 10
-FUSED_ADAMW = partial(OptimWrapper, opt=torch.optim.AdamW, fused=True)
+FUSED_ADAMW = partial(torch.optim.AdamW, fused=True)
 
 
 def resnext29(pretrained=False):

@@ -21,13 +21,14 @@ from .loading import BatchTransforms, loader_diverted
 from .losses import LossInPieces, LossPlan
 from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say
 from .nested import size_of, tensors_in
+from .optimizers import optimized_weights, zero_grad_replaced
 from .placing import make_room, place, place_model
 from .planner import Planner
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .recompute import NotRepeatable
-from .repair import optimized_weights, weights_of
+from .repair import weights_of
 from .retry import NothingFits, Retry
-from .rewinding import BatchUndo, zero_grad_replaced
+from .rewinding import BatchUndo
 from .segments import expandable_segments
 from .undo import Habits, Undo
 
@@ -108,14 +109,14 @@ class OOMBackoff(LocalBatches):
                 self._leave_loss()
 
         try:
-            with zero_grad_replaced(learn, zero_gradients):
+            with zero_grad_replaced(learn.opt, zero_gradients):
                 self._run(
                     retry, self._phase(), learn.iter, attempt, partial(BatchUndo, learn, retry.device, self._habits)
                 )
         finally:
             self._retry, self._loss_scope = outer
         if learn.training and len(learn.yb):
-            self._habits.gradients.note_zeroed(optimized_weights(learn))
+            self._habits.gradients.note_zeroed(optimized_weights(learn.opt))
 
     def after_pred(self) -> None:
         "Follow the plan for the loss."
@@ -134,7 +135,7 @@ class OOMBackoff(LocalBatches):
         if self._loss_scope and not self._loss_scope.is_followed:
             raise NotRepeatable(LossPlan.UNBUILT)
         self._leave_loss()
-        if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn)):
+        if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn.opt)):
             self.after_backward()  # Such a hook may take a step, which could not be undone
         if self._retry:
             self._retry.before_backward()

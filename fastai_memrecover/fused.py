@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 
 import torch
 from fastai import optimizer
-from fastai.optimizer import Optimizer
 from torch import Tensor
+
+from .optimizers import parameter_groups, step_functions
 
 # %% ../nbs/54_fused.ipynb #697c6ad6
 class _Hypers(NamedTuple):
@@ -76,18 +77,14 @@ def _sgd(
     torch._foreach_add_(weights, gradients, alpha=-hypers.lr)
 
 
-def _recipe(opt: Any) -> tuple:
-    return tuple((step.func, *step.keywords.items()) if isinstance(step, partial) else step for step in opt.cbs)
-
-
-def _kernels() -> dict[tuple, Callable]:
+def _kernels() -> dict[tuple | None, Callable]:
     "An optimizer is recognised by its steps, which fastai's own constructors supply."
-    kernels: dict[tuple, Callable] = {}
+    kernels: dict[tuple | None, Callable] = {}
     for decoupled in True, False:
         build = {"params": [torch.empty(0)], "lr": 0, "decouple_wd": decoupled}
-        kernels[_recipe(optimizer.Adam(**build))] = partial(_adam, decoupled=decoupled)
+        kernels[step_functions(optimizer.Adam(**build))] = partial(_adam, decoupled=decoupled)
         for momentum in True, False:
-            kernels[_recipe(optimizer.SGD(**build, mom=0.9 * momentum))] = partial(
+            kernels[step_functions(optimizer.SGD(**build, mom=0.9 * momentum))] = partial(
                 _sgd, decoupled=decoupled, momentum=momentum
             )
     return kernels
@@ -99,12 +96,12 @@ _KERNELS = _kernels()
 @torch.no_grad()
 def fused_step(opt: Any) -> bool:
     "Take the step of `opt` if it is fastai's Adam or SGD. Returns False, having done nothing, if not."
-    recipe = _recipe(opt) if type(opt) is Optimizer and "step" not in vars(opt) else None
+    recipe = step_functions(opt)
     if (kernel := next((kernel for known, kernel in _KERNELS.items() if known == recipe), None)) is None:
         return False
     groups: defaultdict[tuple, list[tuple]] = defaultdict(list)  # Each takes one call, whichever lists they are from
     seen: set[int] = set()
-    for weights, hyper in zip(opt.param_lists, opt.hypers, strict=True):
+    for weights, hyper in parameter_groups(opt):
         decaying = _Hypers(*(float(hyper.get(name, 0)) for name in _Hypers._fields))
         undecayed = decaying._replace(wd=0.0)
         for weight in weights:

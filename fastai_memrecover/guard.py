@@ -15,8 +15,6 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
-from fastai.learner import Learner
-from fastai.optimizer import Optimizer
 from fastcore.xtras import ContextManagers
 
 from .autocast import AutocastState
@@ -25,7 +23,8 @@ from .errors import Failure, classify
 from .freeing import awaiting_debugger, cure_earlier_failures
 from .interrupts import InterruptDeferred
 from .messages import say
-from .repair import drop_tensors, optimized_weights, repair, run_all, set_hypers
+from .optimizers import Hyperparameters, progress_of_step
+from .repair import drop_tensors, repair, run_all
 from .tracebacks import release
 from .wrapping import WrappingCallback, attached, entry_points
 
@@ -37,18 +36,6 @@ def _stop_workers(error: BaseException) -> None:
             iterator = frame.f_locals["self"]
             if hasattr(iterator, "_workers") and not iterator._persistent_workers:
                 iterator._shutdown_workers()
-
-
-def _progress_of_step(error: BaseException, learn: Learner) -> str:
-    "fastai's optimizers go through the weights in order, so the traceback shows how far they came."
-    weights = [id(weight) for weight in optimized_weights(learn) if weight.grad is not None]
-    for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_code is Optimizer.step.__code__ and (current := id(frame.f_locals.get("p"))) in weights:
-            done = weights.index(current)
-            return (
-                f"{done} of {len(weights)} weight tensors have this batch's update, one may have part, the rest none."
-            )
-    return "some weights may have this batch's update and others not. None has it twice."
 
 
 def _close_opened_contexts(entry: FrameType) -> None:
@@ -67,7 +54,7 @@ class CleanUp(NamedTuple):
 
 class _Start(NamedTuple):
     autocast: AutocastState
-    hypers: list[dict[str, Any]]
+    hypers: Hyperparameters
     handled: int  # The id of the exception being handled, if the call came from an `except` block
 
 
@@ -129,7 +116,7 @@ class Guard(WrappingCallback):
             try:
                 step()
             except BaseException as error:
-                say(self.learn, f"Stopped inside the optimizer step: {_progress_of_step(error, self.learn)}")
+                say(self.learn, f"Stopped inside the optimizer step: {progress_of_step(self.learn.opt, error)}")
                 raise
         torch.clear_autocast_cache()  # Inside an open autocast block it would keep the old weights
 
@@ -137,7 +124,7 @@ class Guard(WrappingCallback):
         if in_fit and depth == 1:
             self._cure()
         torch.clear_autocast_cache()
-        hypers = [dict(group) for group in self.learn.opt.hypers] if in_fit else []
+        hypers = Hyperparameters(self.learn.opt if in_fit else None)
         self._starts[depth] = _Start(AutocastState(device_of(self.learn.model)), hypers, id(sys.exc_info()[1]))
 
     def _guards(self) -> list["Guard"]:
@@ -171,8 +158,7 @@ class Guard(WrappingCallback):
         if urgent:  # First, since a repair may need the room
             steps += [partial(release, error), partial(drop_tensors, learn)]
         steps += [guard.after_failure for guard in self._guards()]
-        if start.hypers:  # A schedule leaves the momentum where it had got to
-            steps.append(partial(set_hypers, learn, start.hypers))
+        steps.append(partial(start.hypers.restore, learn.opt))  # A schedule leaves the momentum where it had got to
         run_all(steps)
         repair(learn)
         if urgent:

@@ -23,7 +23,6 @@ from fastai.callback.core import (
     CancelValidException,
 )
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
-from fastai.optimizer import Optimizer
 from torch import Tensor, nn
 
 from .backoff import OOMBackoff
@@ -34,11 +33,12 @@ from .gradients import DroppedZeros, are_zero
 from .graphs import graph_mark
 from .messages import say
 from .nested import size_of, tensors_in
+from .optimizers import is_plain, optimized_weights, zero_grad_replaced
 from .placing import place
 from .ranks import LocalBatches, ranks_share_batchnorm
 from .readback import EarlyCopy
-from .repair import detach_pass, optimized_weights, weights_of
-from .rewinding import BatchUndo, zero_grad_replaced
+from .repair import detach_pass, weights_of
+from .rewinding import BatchUndo
 from .roles import trace_flow
 from .scaling import LossScale, Overflow, check_prediction
 from .twin import Twin, suits_channels_last
@@ -149,8 +149,8 @@ class HalfPrecision(LocalBatches):
 
     def before_train(self) -> None:
         "Free the zeros that an earlier fit left as gradients."
-        if type(self.learn.opt) is Optimizer:
-            self._spent.drop(w for w in optimized_weights(self.learn) if w.grad is not None and are_zero([w.grad]))
+        if is_plain(opt := self.learn.opt):
+            self._spent.drop(w for w in optimized_weights(opt) if w.grad is not None and are_zero([w.grad]))
 
     def before_batch(self) -> None:
         "Note how far the graph has got, before other callbacks add to it."
@@ -211,7 +211,7 @@ class HalfPrecision(LocalBatches):
         current = _Pass(twin, BatchUndo(learn, device_of(learn.model), self._habits) if may_repeat else None, mark)
         try:
             self._pass = current
-            with zero_grad_replaced(learn, self._spent.drop):  # Faster than zeroing, and it frees their memory
+            with zero_grad_replaced(learn.opt, self._spent.drop):  # Faster than zeroing, and it frees their memory
                 while not self._attempt(run, current):
                     pass
         finally:

@@ -19,8 +19,9 @@ from .freeing import cure_earlier_failures
 from .graphs import graph_mark
 from .messages import cannot_place
 from .nested import size_of
+from .optimizers import optimizer_state
 from .rehearsal import storages_in
-from .repair import drop_graph, optimizer_state, weights_of
+from .repair import drop_graph, weights_of
 from .tracebacks import release
 
 # %% ../nbs/49_placing.ipynb #dd13da2c
@@ -29,7 +30,7 @@ _WORTH_FREEING = 0.05  # As a share of the room
 
 def _held_by_others(learn: Learner, device: torch.device) -> int:
     weights = weights_of(learn)
-    own = weights, [weight.grad for weight in weights], [*learn.model.buffers()], [*optimizer_state(learn).values()]
+    own = weights, [weight.grad for weight in weights], [*learn.model.buffers()], [*optimizer_state(learn.opt).values()]
     storages = storages_in([own, vars(learn).get("xb"), vars(learn).get("yb")])
     return torch.cuda.memory_allocated(device) - sum(each.nbytes() for each in storages if each.device == device)
 

@@ -19,6 +19,16 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a GPU"))
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    "The clean-up only logs a step that fails, so as not to hide the user's error. A child process logs to stderr."
+    report = yield
+    failed = [line for line in (report.caplog + report.capstderr).splitlines() if "of the clean-up failed" in line]
+    if failed and report.when == "call" and report.passed and not item.get_closest_marker("breaks_clean_up"):
+        report.outcome, report.longrepr = "failed", "\n".join(failed)
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def quick_process():
     "Small models run best on one thread, and a collection need not walk what the imports made."

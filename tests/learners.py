@@ -1,7 +1,10 @@
 """Small seeded Learners, and the comparison with an unlimited stock run."""
 
+from functools import partial
+
 import pytest
 import torch
+from fastai import optimizer
 from fastai.callback.all import ProgressCallback
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.layers import ConvLayer, Flatten, NormType, ResBlock
@@ -39,6 +42,17 @@ def convnet(depth=3):
 
 def mlp():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.2), nn.Linear(8, 3))
+
+
+def torch_optimizer(kind, **options):
+    "The `opt_func` for one of torch's optimizers. fastai wrapped them before 2.9."
+    wrapper = getattr(optimizer, "OptimWrapper", None)
+    return partial(wrapper, opt=kind, **options) if wrapper else partial(kind, **options)
+
+
+def set_hyper(opt, name, value):
+    "A method of the optimizer before fastai 2.9."
+    (getattr(optimizer, "set_hyper", None) or type(opt).set_hyper)(opt, name, value)
 
 
 class SmoothLoss(AvgSmoothLoss):

@@ -5,11 +5,21 @@ import torch
 import torch.nn.functional as F
 from fastai.callback.all import BnFreeze, Callback, CutMix, GradientAccumulation, GradientClip, MixUp
 from fastai.losses import CrossEntropyLossFlat
-from fastai.optimizer import SGD, OptimWrapper
+from fastai.optimizer import SGD
 from fastai.torch_core import params
 
 from cards import Cramped, FailOnce
-from learners import check_on_small_card, check_with_failures, convnet, images, make_learner, mlp, resnet, vectors
+from learners import (
+    check_on_small_card,
+    check_with_failures,
+    convnet,
+    images,
+    make_learner,
+    mlp,
+    resnet,
+    torch_optimizer,
+    vectors,
+)
 
 
 def cramped(model=convnet, room=5, cbs=list, **kwargs):
@@ -76,7 +86,7 @@ def test_accumulation_and_clipping_in_pieces():
 
 @pytest.mark.parametrize("where", ["forward", "after_pred", "after_loss", "before_backward", "backward"])
 @pytest.mark.parametrize("batch", [0, 1, 2])
-@pytest.mark.parametrize("opt_func", [SGD, lambda weights, lr: OptimWrapper(weights, torch.optim.AdamW, lr=lr)])
+@pytest.mark.parametrize("opt_func", [SGD, torch_optimizer(torch.optim.AdamW)])
 def test_a_failed_attempt_leaves_no_trace(where, batch, opt_func):
     def make(failing):
         cbs = [*stack(), FailOnce(where, [batch] if failing else [], order=20)]

@@ -30,7 +30,7 @@ from fastai_memrecover import CleanUpUnhandledException, OOMBackoff, free_memory
 from fastai_memrecover.autocast import open_blocks
 
 from cards import FailOnce, out_of_memory
-from learners import assert_same, make_learner, mlp, vectors
+from learners import assert_same, make_learner, mlp, set_hyper, vectors
 
 STAGES = ["fit", "epoch", "validate", "batch"]
 VALIDATION_EVENTS = [f"{when}_{stage}" for when in ("before", "after") for stage in STAGES] + [
@@ -102,8 +102,10 @@ def assert_trains_like_new(learn):
     for new, old in zip(fresh.model.parameters(), learn.model.parameters(), strict=True):
         new.requires_grad_(old.requires_grad)
         fresh.opt.state[new] = copy.deepcopy(learn.opt.state[old])
-    fresh.opt.set_hyper("mom", learn.opt.hypers[0]["mom"])
-    assert learn.opt.hypers[0]["mom"] == pytest.approx(0.9) or learn.opt.hypers[0]["mom"] > 0.86  # Or a schedule's end
+    set_hyper(fresh.opt, "mom", learn.opt.param_groups[0]["mom"])
+    assert (
+        learn.opt.param_groups[0]["mom"] == pytest.approx(0.9) or learn.opt.param_groups[0]["mom"] > 0.86
+    )  # Or a schedule's end
     learn.dls = loaded_learner().dls
     for each in learn, fresh:
         set_seed(1)
@@ -138,7 +140,7 @@ def test_a_schedules_momentum_is_put_back():
         learn = make_learner(mlp, vectors, cbs=[*cbs, Raise("after_batch", ValueError("mine"), 2)])
         with pytest.raises(ValueError):
             learn.fit_one_cycle(1)
-        assert (learn.opt.hypers[0]["mom"] == 0.9) is restored
+        assert (learn.opt.param_groups[0]["mom"] == 0.9) is restored
 
 
 @pytest.mark.parametrize("event", ["before_fit", "after_pred", "after_epoch"])
@@ -263,13 +265,14 @@ def test_loader_workers_end_after_an_error_in_one(cbs):
     free_memory()  # Or the next test would fork copies of these
 
 
-def test_a_repair_that_fails_hides_neither_the_error_nor_the_other_repairs(capsys):
+@pytest.mark.breaks_clean_up
+def test_a_repair_that_fails_hides_neither_the_error_nor_the_other_repairs(caplog):
     learn = loaded_learner(CleanUpUnhandledException, failure := Raise("after_backward", ValueError("mine"), 1))
     learn.mixed_precision.after_fit = lambda: 1 / 0
     with pytest.raises(ValueError) as caught:
         learn.fit(1)
     assert caught.value is failure.error and caught.value.__context__ is None
-    assert "ZeroDivisionError" in capsys.readouterr().out and learn.model[0].weight.grad is None
+    assert "clean-up failed, and was skipped: ZeroDivisionError" in caplog.text and learn.model[0].weight.grad is None
 
 
 def fail_without_the_callback(entry="fit", event="after_pred"):
@@ -310,7 +313,7 @@ def test_an_earlier_failure_on_the_same_learner_is_repaired_and_its_weights_are_
     if entry == "lr_find":
         learn.load(capsys.readouterr().out.split("learn.load('")[1].split("'")[0])
         assert torch.equal(learn.model[0].weight, before)
-    learn.opt.set_hyper("mom", 0.9)
+    set_hyper(learn.opt, "mom", 0.9)
     assert_trains_like_new(learn)
 
 

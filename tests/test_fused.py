@@ -9,6 +9,8 @@ from fastai.optimizer import SGD, Adam, RAdam, ranger
 
 from fastai_memrecover.fused import fused_step
 
+from learners import set_hyper
+
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("decouple_wd", [True, False])
@@ -24,7 +26,8 @@ def test_the_same_weights_and_state_under_a_changing_schedule(make, decouple_wd,
         gradients[-1] = gradients[-1].as_strided((2, 3, 1, 1), (3, 1, 3, 3))  # As a compiled convolution gives it
         rate = 0.1 / (1 + step)
         for opt in stock, fast:
-            opt.set_hypers(lr=rate if one_rate else slice(0.01, rate), mom=0.95 - 0.005 * step)
+            set_hyper(opt, "lr", rate if one_rate else slice(0.01, rate))
+            set_hyper(opt, "mom", 0.95 - 0.005 * step)
             opt.state[opt.param_lists[0][1]]["do_wd"] = False
             for index, (weight, *_) in enumerate(opt.all_params()):
                 weight.grad = None if index == 2 and step % 3 else gradients[index].clone()

@@ -23,7 +23,7 @@ from fastai_memrecover import HalfPrecision, OOMBackoff
 
 from applications import APPLICATIONS, tabular
 from cards import Card, Cramped, FailOnce
-from learners import assert_same, convnet, fit, head, images, make_learner, outcome, resnet, vectors
+from learners import assert_same, convnet, fit, head, images, make_learner, outcome, resnet, torch_optimizer, vectors
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -94,7 +94,7 @@ def test_the_model_really_runs_in_half_and_the_ends_in_fp32(dtype, device):
     "opt_func",
     [
         *(getattr(optimizer, name) for name in ["SGD", "Adam", "RAdam", "QHAdam", "Lamb", "Larc", "RMSProp", "ranger"]),
-        partial(optimizer.OptimWrapper, opt=torch.optim.AdamW),
+        torch_optimizer(torch.optim.AdamW),
     ],
 )
 def test_every_optimizer(dtype, opt_func):

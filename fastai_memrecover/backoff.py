@@ -40,7 +40,7 @@ class OOMBackoff(LocalBatches):
 
     def __init__(
         self,
-        exact: bool | None = None,  # Raise an error rather than change BatchNorm or random masks? Off by default.
+        exact: bool | None = None,  # Raise an error rather than draw other random masks? Off by default.
     ) -> None:
         if exact is not None and not isinstance(exact, bool):
             raise TypeError(f"exact must be True or False, not {exact!r}.")

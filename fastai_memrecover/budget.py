@@ -17,7 +17,7 @@ from .plans import Plan
 # %% ../nbs/35_budget.ipynb #387bbafa
 _MARGIN = 0.95  # The share of the room to plan for
 _STEP = 0.85  # Down from a plan that failed
-_WORTH_A_TRY = 1.25  # Estimates can be this much too high, so a plan is tried before exactness is given up
+_WORTH_A_TRY = 1.25  # Estimates can be this much too high, so a plan is tried before those of a worse tier
 _EXPLAINED = 0.5
 _need = attrgetter("need")
 
@@ -87,8 +87,7 @@ class Budget:
         if self._doubted:
             self._failures, self._doubted, self._trials = self._doubted, {}, self._trials + 1
         elif share >= _EXPLAINED or self._streak.total() > 1:  # An unexplained failure gets a second chance
-            # Steps grow, to end soon, except where too small a piece would cost accuracy.
-            step = 1 if plan.splits_batchnorm else _STEP ** max(1, self._streak[plan.tier] - 1)
+            step = _STEP ** max(1, self._streak[plan.tier] - 1)  # Steps grow, to end soon
             self._failures[plan.tier] = _Failure(share, share * step)
 
     def succeeded(self, plan: Plan) -> None:

@@ -15,10 +15,10 @@ from fastprogress.fastprogress import ConsoleProgressBar
 
 from .device import MIB, room
 from .nested import tensors_in
-from .plans import Plan
+from .plans import Effect, Plan
 from .report import memory_report
 from .retry import Retry
-from .survey import Effect, input_size
+from .survey import input_size
 
 # %% ../nbs/41_messages.ipynb #520805a0
 def say(learn: Any, line: str) -> None:
@@ -32,7 +32,6 @@ def say(learn: Any, line: str) -> None:
 _CONSEQUENCES = {
     Effect.NONE: "Results are unchanged.",
     Effect.MASKS: "Random numbers, such as dropout masks, are drawn differently.",
-    Effect.SPATIAL_BATCHNORM: "BatchNorm now normalises each piece on its own, so results differ slightly.",
 }
 
 
@@ -50,7 +49,7 @@ class Change:
 
     def __str__(self) -> str:
         cause = "Out of memory" if self.failed_attempts else "Replanned for the free memory"
-        consequence = _CONSEQUENCES[min(self.effect, Effect.SPATIAL_BATCHNORM)]
+        consequence = _CONSEQUENCES[self.effect]
         plan = "it fitted on another try" if self.failed_attempts and self.plan == Plan().summary else self.plan
         return f"{cause} in {self.phase} batch {self.batch}: {plan}. {consequence}"
 
@@ -63,7 +62,7 @@ def nothing_fits(phase: str, batch: int, retry: Retry) -> str:
     lines = [
         f"Out of memory: {phase} batch {batch}, of shape {shapes}, does not fit in {space}, {tried}.",
         "Try smaller inputs, a smaller batch or model, or HalfPrecision.",
-        "Without exact=True, the batch could also be split where that changes BatchNorm or dropout." * retry.exact(),
+        "Without exact=True, the batch could also be split where that changes dropout masks." * retry.exact(),
         f"Measuring the model raised {retry.planner.obstacle}" if retry.planner and retry.planner.obstacle else "",
         _holders(retry.device),
     ]

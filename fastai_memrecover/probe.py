@@ -16,13 +16,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .batchnorm import uses_batch_statistics
+from .batchnorm import BatchNormReplaced, normalise_each_item
 from .draws import RandomState
 from .errors import Failure, classify
-from .hooks import HookKey, forwards_replaced, muted
+from .hooks import HookKey, muted
 from .logs import Logs, users_functions
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
@@ -159,10 +158,6 @@ def _unless_it_fails(test: Callable[[], Any], device: torch.device) -> Any:
         return None
 
 # %% ../nbs/31_probe.ipynb #cae152b5
-def _normalise_each_item(x: Tensor) -> Tensor:
-    return F.layer_norm(x, x.shape[1:]).to(x.dtype) if x[0].numel() > 1 else x.clone()
-
-
 def _raise_faint_weights(model: nn.Module) -> None:
     for weight in model.parameters():
         if (
@@ -193,8 +188,7 @@ def probe(
         return output
 
     regions = [Region(span) for span in spans]
-    stand_ins = dict.fromkeys(filter(uses_batch_statistics, model.modules()), _normalise_each_item)
-    with torch.no_grad(), untuned(), Rehearsal(model, device).running(), forwards_replaced(stand_ins):
+    with torch.no_grad(), untuned(), Rehearsal(model, device).running(), BatchNormReplaced(normalise_each_item):
         _raise_faint_weights(model)
         forward = Router(model, device, observers, lambda region, block: partial(test, region, block)).forward(regions)
         _unless_it_fails(lambda: forward(*two_items(inputs)), device)

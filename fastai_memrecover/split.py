@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .batchnorm import RunningStatistics
 from .hooks import HookKey
 from .nested import map_tensors, tensors_in, with_tensors
 from .recompute import Block
@@ -34,7 +33,6 @@ class Layout(NamedTuple):
     outputs: Axes
     state: tuple[RowState, ...] = ()
     smallest: int = 1  # The fewest items that it takes at once
-    pools: bool = True  # Does each piece leave running statistics of its own, to be pooled?
 
 
 class _Observers:
@@ -78,9 +76,8 @@ def run_in_pieces(
         return runs[0](*args, **kwargs)
     sizes = [size for size in piece_sizes(items.pop(), len(runs)) if size]
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]
-    statistics = RunningStatistics(modules.values() if layout.pools else ())
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
-    with block.observed_by(observers.collect), statistics.watching():
+    with block.observed_by(observers.collect):
         before = block.moment()
         pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
         for run, piece, size, stop in pieces:
@@ -90,12 +87,10 @@ def run_in_pieces(
                 state.narrow(modules, stop - size, stop, counted=not all(each.axes for each in layout.state))
             piece_args, piece_kwargs = with_tensors((args, kwargs), piece)
             outputs.append(run(*piece_args, **piece_kwargs))
-            statistics.note_piece()
             states.append([state.read(modules) for state in layout.state])
             if torch.is_grad_enabled():  # Pieces that shared a cached weight would sum its gradients in half precision
                 torch.clear_autocast_cache()
     for state, values in zip(layout.state, zip(*states, strict=True), strict=True):
         state.write_joined(modules, values)
-    statistics.update()
     observers.show()
     return join(outputs, layout.outputs)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastai_memrecover import OOMBackoff
-from fastai_memrecover.survey import Effect
+from fastai_memrecover.plans import Effect
 
 import applications
 from cards import Card, Cramped, FailOnce, out_of_memory

@@ -195,7 +195,7 @@ class Remembers(nn.Module):
 MIXERS = {
     "centring": Lambda(lambda x: x - x.mean(0)),
     "slight centring": Lambda(lambda x: x - 1e-4 * x.mean(0).detach()),
-    "functional batch norm": Lambda(lambda x: F.batch_norm(x, None, None, training=True)),
+    "standardising": Lambda(lambda x: x / x.std(0)),
     "softmax over items": Lambda(lambda x: x.softmax(0)),
     "running sum": Lambda(lambda x: x.cumsum(0)),
     "neighbour": Lambda(lambda x: x + x.roll(1, 0)),

@@ -1,6 +1,5 @@
 """Which plan is followed when, and what the user is told."""
 
-import copy
 import gc
 import io
 import weakref
@@ -14,9 +13,7 @@ from fastprogress import fastprogress
 from torch import nn
 
 from fastai_memrecover import OOMBackoff
-from fastai_memrecover.recompute import Block
-from fastai_memrecover.split import Layout, run_in_pieces
-from fastai_memrecover.survey import Effect
+from fastai_memrecover.plans import Effect
 
 from cards import Card, Cramped, FailOnce, out_of_memory
 from learners import (
@@ -25,7 +22,6 @@ from learners import (
     check_with_failures,
     convnet,
     fit,
-    head,
     images,
     make_learner,
     resnet,
@@ -53,96 +49,12 @@ def test_the_head_sees_the_whole_batch_while_the_body_is_split():
     assert learn.oom_backoff.history[0].pieces > 1 and card.failures <= 5  # Training and validation together
 
 
-class Sizes(nn.BatchNorm2d):
-    def __init__(self, sizes):
-        super().__init__(3)
-        self.note = sizes.append
-
-    def forward(self, x):
-        if self.training:
-            self.note(len(x))
-        return super().forward(x)
-
-
-def batchnorm_learner(items, room, sizes):
-    return make_learner(
-        lambda: Cramped(nn.Sequential(Sizes(sizes), convnet()), lambda _: room), bs=items, items=(items, 2)
-    )
-
-
-@pytest.mark.parametrize("items, room, pieces", [(9, 4, [3, 3, 3]), (32, 20, [16, 16]), (64, 14, [13, 13, 13, 13, 12])])
-def test_batchnorm_pieces_are_large_and_even_and_update_the_statistics_once(items, room, pieces, capsys):
-    stock, sizes = batchnorm_learner(items, 99, []), []
-    stock.fit(1)
-    learn = batchnorm_learner(items, room, sizes)
-    learn.fit(1, cbs=[backoff := OOMBackoff(), Callback(after_pred=lambda cb: cb.training and sizes.append("done"))])
-    assert sizes[: sizes.index("done")][-len(pieces) :] == pieces
-    torch.testing.assert_close(*(dict(each.model.named_buffers()) for each in (learn, stock)), rtol=1e-9, atol=1e-9)
-    assert backoff.history[0].effect is Effect.SPATIAL_BATCHNORM
-    assert "BatchNorm now normalises each piece" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize("momentum", [0.1, None])
-def test_a_batchnorm_that_the_last_piece_goes_round_still_counts_the_batch(momentum):
-    norm, x = nn.BatchNorm1d(3, momentum=momentum), torch.randn(8, 3) + 5
-    stock, block = copy.deepcopy(norm), Block("norm", norm, {"norm": norm}, (), x.device)
-    stock(x[:4])
-    run_in_pieces(block, [norm, torch.clone], Layout((0,), (0,)), x)
-    torch.testing.assert_close(norm.state_dict(), stock.state_dict())
-
-
-def test_per_piece_batchnorm_has_the_gradients_of_a_model_written_that_way():
-    class InHalves(nn.Sequential):
-        def forward(self, x):
-            return torch.cat([nn.Sequential.forward(self, half) for half in x.chunk(2)])
-
-    def train(wrap, cbs):
-        learn = make_learner(lambda: nn.Sequential(wrap(resnet(2)[0]), head(4)), items=(48, 2), cbs=cbs)
-        fit(learn)
-        return list(learn.model.parameters())
-
-    torch.testing.assert_close(train(lambda body: Cramped(body, lambda _: 8), OOMBackoff), train(InHalves, None))
-
-
-@pytest.mark.parametrize("items, room, pieces", [(9, 4, 3), (32, 10, 4)])
-def test_pieces_too_small_for_a_flat_batchnorm_keep_it_exact(items, room, pieces):
-    def make(failing):
-        return make_learner(
-            lambda: Cramped(resnet(1), lambda _: room if failing else 99), bs=items, items=(2 * items, 2)
-        )
-
-    assert check_with_failures(make).oom_backoff.history[0].pieces == pieces
-
-
-def test_pieces_in_lockstep_keep_their_dropout_masks_from_pass_to_pass():
-    def model():
-        return Cramped(
-            nn.Sequential(nn.Dropout(), nn.Flatten(), nn.BatchNorm1d(192, affine=False), nn.Linear(192, 3)), lambda _: 4
-        )
-
-    learn, seen = make_learner(model, items=(16, 2)), []
-    learn.model.inner[2].register_forward_hook(lambda module, inputs, output: seen.append(output.detach()))
-    learn.model.inner[0].register_forward_hook(lambda module, inputs, output: seen.append(output == 0))
-    learn.fit(1, cbs=(backoff := OOMBackoff()))
-    masks, normalised = seen[:2]
-    assert normalised.mean(0).abs().max() < 1e-9 and len(masks.flatten(1).unique(dim=0)) == 16
-    assert backoff.history[0].effect is Effect.MASKS
-
-
-def test_batchnorm_never_gets_a_piece_of_one():
-    sizes = []
-    with pytest.raises(torch.OutOfMemoryError):
-        batchnorm_learner(3, 2, sizes).fit(1, cbs=OOMBackoff)
-    assert 1 not in sizes
-
-
-@pytest.mark.parametrize("layer", [nn.BatchNorm2d(3), nn.Dropout()])
-def test_exact_raises_rather_than_change_results(layer):
-    learn = make_learner(lambda: Cramped(nn.Sequential(layer, convnet()), lambda _: 8))
+def test_exact_raises_rather_than_change_masks():
+    learn = make_learner(lambda: Cramped(nn.Sequential(nn.Dropout(), convnet()), lambda _: 8))
     with pytest.raises(torch.OutOfMemoryError, match="Without exact=True"):
         learn.fit(1, cbs=OOMBackoff(exact=True))
     learn.fit(1, cbs=(backoff := OOMBackoff()))
-    assert backoff.history[0].effect is not Effect.NONE
+    assert backoff.history[0].effect is Effect.MASKS
 
 
 def test_the_failed_graph_is_freed_before_the_retry():

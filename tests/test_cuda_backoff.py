@@ -1,6 +1,5 @@
 """Real failures of the CUDA allocator."""
 
-import math
 import subprocess
 import sys
 
@@ -8,11 +7,9 @@ import pytest
 import torch
 from fastai.callback.all import Callback, GradientAccumulation, GradientClip, MixUp
 from fastai.losses import CrossEntropyLossFlat
-from torch import nn
 
 from fastai_memrecover import OOMBackoff, free_memory, limit_memory
 from fastai_memrecover.autocast import open_blocks
-from fastai_memrecover.survey import Effect
 
 from cards import FailOnce
 from learners import assert_same, make_learner, resnet
@@ -36,9 +33,9 @@ def test_limit_memory_leaves_that_much_room_and_is_undone():
     assert len(mib(2000)) and len(fitted) and len(held)
 
 
-def train_within(workload, gib, **options):
-    "Three batches and a validation in `gib`, where stock fastai fails. Returns it, and an unlimited stock run."
-    stock, failing, learn = (workload.learner(batches=3).to_fp16(init_scale=256) for _ in range(3))
+def train_within(workload, gib, batches=3, **options):
+    "A few batches and a validation in `gib`, where stock fastai fails. Returns it, and an unlimited stock run."
+    stock, failing, learn = (workload.learner(batches=batches).to_fp16(init_scale=256) for _ in range(3))
     with pytest.raises(torch.OutOfMemoryError), limit_memory(gib * 1024):
         failing.fit(1)
     del failing
@@ -67,14 +64,10 @@ def test_large_models_train_with_whole_batch_batchnorm(workload, gib):
 
 
 def test_resnet50_trains_in_2_gib():
-    learn, stock, history = train_within(RESNET50, 2)
-    assert history[0].effect is Effect.SPATIAL_BATCHNORM and history[0].pieces <= 8
-    assert {
-        int(module.num_batches_tracked) for module in learn.model.modules() if isinstance(module, nn.BatchNorm2d)
-    } == {int(stock.model[0][1].num_batches_tracked)}
-    losses = [float(loss) for loss in learn.recorder.losses]
-    print(losses, stock.recorder.losses)
-    assert losses[0] == pytest.approx(float(stock.recorder.losses[0]), rel=0.1) and math.isfinite(losses[-1])
+    learn, stock, history = train_within(RESNET50, 2, batches=1)
+    assert "sharing BatchNorm" in history[0].plan
+    torch.testing.assert_close(learn.recorder.losses, stock.recorder.losses, rtol=1e-2, atol=0)
+    torch.testing.assert_close(statistics(learn.model), statistics(stock.model), rtol=2e-2, atol=2e-2)
 
 
 @pytest.mark.parametrize("precision", ["to_fp16", "to_bf16"])

@@ -69,11 +69,11 @@ def test_the_blocks_that_free_the_most_for_their_work_are_recomputed_first():
     assert [region.span.name for region in plan.regions] == ["2"]
 
 
-@pytest.mark.parametrize("items, depth, offered", [(32, 1, False), (32, 12, True), (8, 1, True)])
-def test_recomputing_inside_pieces_is_offered_where_it_frees_much_or_keeps_small_pieces_larger(items, depth, offered):
+@pytest.mark.parametrize("items, depth, offered", [(32, 1, False), (32, 12, True), (4, 1, True)])
+def test_recomputing_inside_pieces_is_offered_where_it_frees_much_or_pieces_are_tiny(items, depth, offered):
     blocks = (Bottleneck(16, 4) for _ in range(depth))
     model, x = (
-        nn.Sequential(*blocks, nn.Conv2d(16, 96, 1), nn.BatchNorm2d(96), nn.AdaptiveAvgPool2d(1)),
+        nn.Sequential(*blocks, nn.Conv2d(16, 96, 1), nn.BatchNorm2d(96), nn.AdaptiveAvgPool2d(1)).eval(),
         torch.randn(items, 16, 8, 8),
     )
     ladder = Ladder(survey_model(model, (x,), CPU), {LossPlan.WHOLE: 4})
@@ -81,7 +81,7 @@ def test_recomputing_inside_pieces_is_offered_where_it_frees_much_or_keeps_small
         plan
         for tier in ladder.tiers(items, x.numel(), exact=False)
         for plan in tier
-        if plan.tier == 3 and plan.pieces == 2
+        if plan.tier == 1 and plan.pieces == 2
     ]
     assert halves and any("recomputing" in plan.summary for plan in halves) is offered
 

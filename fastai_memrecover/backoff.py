@@ -14,12 +14,13 @@ from typing import Any
 import torch
 from fastai.torch_core import default_device
 
+from .backends import backend_of
 from .device import device_of
 from .gradients import zero_gradients
 from .host import waiting_on_host
 from .loading import BatchTransforms, loader_diverted
 from .losses import LossInPieces, LossPlan
-from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say
+from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say, spilling
 from .nested import size_of, tensors_in
 from .optimizers import optimized_weights, zero_grad_replaced
 from .placing import make_room, place, place_model
@@ -29,7 +30,6 @@ from .recompute import NotRepeatable
 from .repair import weights_of
 from .retry import NothingFits, Retry
 from .rewinding import BatchUndo
-from .segments import expandable_segments
 from .undo import Habits, Undo
 
 # %% ../nbs/01_backoff.ipynb #9ee10d54
@@ -50,9 +50,11 @@ class OOMBackoff(LocalBatches):
         self._retry: Retry | None = None
         self._loss_scope: LossInPieces | None = None
         self._loop_scope: ExitStack | None = None  # Until the loop over batches first runs short
+        self._cap, self._may_spill = ExitStack(), False
 
     def before_fit(self) -> None:
         "Move the model, as fastai is about to."
+        self._may_spill = False
         place_model(self.learn, torch.device(getattr(self.learn.dls, "device", None) or default_device()))
 
     def before_train(self) -> None:
@@ -156,7 +158,7 @@ class OOMBackoff(LocalBatches):
 
     def _run_short(self) -> None:
         if self._loop_scope is not None:
-            self._loop_scope.enter_context(expandable_segments(device_of(self.learn.model)))
+            self._loop_scope.enter_context(backend_of(device_of(self.learn.model)).defragmented())
             self._loop_scope = None
 
     def _make_room(self) -> bool:
@@ -168,14 +170,24 @@ class OOMBackoff(LocalBatches):
 
     def _run(self, retry: Retry, phase: str, batch: int, attempt: Callable, remember: Callable) -> Any:
         __tracebackhide__ = True
+        cap = None if self._may_spill else backend_of(retry.device).spilling_prevented()
         try:
-            result = retry.run(attempt, remember, self._make_room)
+            with self._cap:
+                self._cap.enter_context(cap or nullcontext())
+                result = retry.run(attempt, remember, self._make_room)
         except NothingFits as verdict:
-            raise torch.OutOfMemoryError(nothing_fits(phase, batch, retry)) from verdict.__cause__
-        self._finish(retry, phase, batch)
-        return result
+            if cap is None:
+                raise torch.OutOfMemoryError(nothing_fits(phase, batch, retry)) from verdict.__cause__
+        else:
+            self._finish(retry, phase, batch)
+            return result
+        say(self.learn, spilling(phase, batch))  # Stock fastai would have gone on, so the cap must not end the fit
+        self._may_spill = True
+        retry.start_over()
+        return self._run(retry, phase, batch, attempt, remember)
 
     def _finish(self, retry: Retry, phase: str, batch: int) -> None:
+        self._cap.close()  # What follows cannot be attempted again, so it is better slow than stopped
         if not retry.done:
             retry.finish()
             if self._announcer.is_news(phase, plan := retry.plan, retry.inputs, retry.failures):

@@ -26,14 +26,19 @@ def _any_of(*patterns: str) -> re.Pattern[str]:
 
 
 _CONTEXT_LOST = _any_of(
-    "device-side assert", "illegal (memory access|instruction)", "misaligned address", "unspecified launch failure"
+    "device-side assert triggered",  # Up to torch 2.12, every CUDA error's footer mentions "device-side assertions"
+    "illegal (memory access|instruction)",
+    "misaligned address",
+    "unspecified launch failure",
 )
 _HOST_FULL = _any_of("DefaultCPUAllocator", "bad_alloc", "bad allocation")
 _DEVICE_FULL = _any_of(
     r"\b(CUDA|HIP|XPU|MPS)\b.{0,40}out of memory",
     r"out of memory.{0,40}\b(CUDA|HIP|XPU|MPS)\b",
     "CUDA_ERROR_OUT_OF_MEMORY|cudaErrorMemoryAllocation|hipErrorOutOfMemory|OUT_OF_DEVICE_MEMORY",
+    "Invalid buffer size",  # One tensor is larger than a Mac allows
 )
+_FROM_DEVICE = re.compile("_STATUS_|(CUDA|HIP) error:")
 _LIBRARY_FAILED = _any_of(
     r"ALLOC(ATION)?_FAILED",
     r"CUDNN_STATUS_(NOT_SUPPORTED|NOT_INITIALIZED|INTERNAL_ERROR)|CUBLAS_STATUS_(NOT_INITIALIZED|INTERNAL_ERROR)",
@@ -68,7 +73,7 @@ def classify(
     if isinstance(error, torch.OutOfMemoryError) or _DEVICE_FULL.search(text):
         return Failure.OUT_OF_MEMORY
     # Kernels fail late: a bad embedding index often surfaces as cuBLAS failing to allocate.
-    if (_LIBRARY_FAILED.search(text) or "_STATUS_" in text) and not device_works(device):
+    if (_LIBRARY_FAILED.search(text) or _FROM_DEVICE.search(text)) and not device_works(device):
         return Failure.CONTEXT_LOST
     if _LIBRARY_FAILED.search(text):
         return Failure.PERHAPS_OUT_OF_MEMORY

@@ -25,9 +25,11 @@ from fastai.callback.core import (
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
 from torch import Tensor, nn
 
+from .backends import backend_of
 from .backoff import OOMBackoff
 from .conversion import check_dtype
 from .device import device_of
+from .fast_batchnorm import forget_failures
 from .fused import fused_step
 from .gradients import DroppedZeros, are_zero
 from .graphs import graph_mark
@@ -40,7 +42,7 @@ from .readback import EarlyCopy
 from .repair import detach_pass, weights_of
 from .rewinding import BatchUndo
 from .roles import trace_flow
-from .scaling import LossScale, Overflow, check_prediction
+from .scaling import Fp16Record, LossScale, Overflow, has_overflowed
 from .twin import Twin, suits_channels_last
 from .undo import Habits
 
@@ -48,7 +50,7 @@ from .undo import Habits
 class Setup(NamedTuple):
     "An entry in `HalfPrecision.history`: how the model is run from now on."
 
-    dtype: torch.dtype
+    dtype: torch.dtype  # float32 where half precision is slow or does not work
     channels_last: bool
     compiled: bool
     needs_copies: bool = False  # Has the model failed on weights that are cast at use?
@@ -58,16 +60,6 @@ class Setup(NamedTuple):
         return not self.needs_copies and (self.compiled or not training)
 
 # %% ../nbs/03_half.ipynb #a1c28a2a
-def default_dtype(device: torch.device) -> torch.dtype:
-    "bf16 where `device` has it natively, else fp16."
-    if device.type == "cuda":
-        with torch.cuda.device(device):
-            native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return torch.bfloat16 if native else torch.float16
-
-
 def _is_about_dtypes(error: Exception) -> bool:
     return isinstance(error, RuntimeError) and bool(re.search("[Ff]loat16|Half(?!Precision)", str(error)))
 
@@ -120,7 +112,7 @@ class HalfPrecision(LocalBatches):
 
     def __init__(
         self,
-        dtype: torch.dtype | None = None,  # By default bf16 where the device has it natively, else fp16
+        dtype: torch.dtype | None = None,  # By default the best that the device is fast in: bf16, fp16 or neither
         compile: bool | None = None,  # Use `torch.compile`, with CUDA graphs? Off by default.
     ) -> None:
         if dtype is not None:
@@ -129,6 +121,7 @@ class HalfPrecision(LocalBatches):
             raise TypeError(f"compile must be True or False, not {compile!r}.")
         super().__init__(dtype=dtype, compile=compile)
         self._scale, self._habits, self._spent = LossScale(), Habits(), DroppedZeros()
+        self._fp16 = Fp16Record()
         self._proven: set[tuple] = set()  # The kinds of batch that the setup has worked for
         self._written: set[str] = set()  # The weights that the model has been seen to write to
         self._twin: Twin | None = None
@@ -146,6 +139,8 @@ class HalfPrecision(LocalBatches):
             raise ValueError(
                 "HalfPrecision needs a model whose weights are all float32. It makes the half copies itself."
             )
+        self._fp16.new_fit()
+        forget_failures()
 
     def before_train(self) -> None:
         "Free the zeros that an earlier fit left as gradients."
@@ -174,13 +169,25 @@ class HalfPrecision(LocalBatches):
             self._written.update(name for name, weight in twin.model.named_parameters() if weight in twin.written)
         self._twin = None
 
-    def _current_twin(self) -> Twin:
+    def _choose_dtype(self) -> torch.dtype | None:
+        "None for fp32, with a line when that is news."
+        dtype = self.option("dtype", None) or backend_of(device_of(self.learn.model)).half_dtype
+        if dtype is torch.bfloat16 or (dtype is torch.float16 and not self._fp16.is_hopeless):
+            return dtype
+        self._drop_twin()
+        if self.history[-1:] != [setup := Setup(torch.float32, channels_last=False, compiled=False)]:
+            self.record(setup)
+            reason = "This device has no fast half precision" if dtype is None else "fp16 overflows in every batch"
+            say(self.learn, f"{reason}: running in fp32{', uncompiled' * self.option('compile', False)}.")
+        return None
+
+    def _current_twin(self, dtype: torch.dtype) -> Twin:
         model = self.learn.model
         if self._twin is None:
             if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
                 raise ValueError("HalfPrecision cannot run in parallel_ctx. Use distrib_ctx for several GPUs.")
-            dtype = self.option("dtype", None) or default_dtype(device_of(model))
-            self._use(Setup(dtype, suits_channels_last(model), self.option("compile", False)))
+            channels_last = backend_of(device_of(model)).channels_last and suits_channels_last(model)
+            self._use(Setup(dtype, channels_last, self.option("compile", False)))
         elif not self._twin.is_current(model) or (self._twin.lean and not self._setup.is_lean(self.learn.training)):
             self._use(self._setup)
         assert self._twin is not None
@@ -204,7 +211,9 @@ class HalfPrecision(LocalBatches):
         learn, outer, mark = self.learn, self._pass, graph_mark()
         if self._twin is None and any(map(nn.parameter.is_lazy, learn.model.parameters())):
             return run()  # It has no weights to copy until this batch has made them
-        twin, kind = self._current_twin(), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
+        if (dtype := self._choose_dtype()) is None:
+            return run()
+        twin, kind = self._current_twin(dtype), (learn.training, *(tensor.shape for tensor in tensors_in(learn.xb)))
         may_need_fp32 = self._setup.dtype is torch.float16 or twin.written
         may_repeat = (may_need_fp32 or kind not in self._proven) and not ranks_share_batchnorm(learn.model)
         self._proven.add(kind)
@@ -233,8 +242,9 @@ class HalfPrecision(LocalBatches):
                 current.twin.refresh()
             with current.twin.swapped_in() if current.twin else nullcontext():
                 run()
-            if current.twin and current.undo and self._setup.dtype is torch.float16:  # No backward pass has checked
-                check_prediction(self.learn.pred)
+            unchecked = current.twin and current.undo and self._setup.dtype is torch.float16  # By a backward pass
+            if unchecked and has_overflowed(self.learn.pred):
+                raise Overflow(curable=False)
         except _CANCELLATIONS:
             if current.twin:
                 current.twin.keep_writes()
@@ -253,6 +263,8 @@ class HalfPrecision(LocalBatches):
             current.twin = None if in_fp32 else self._twin
             return False
         current.accept()
+        if self._setup.dtype is torch.float16 and (current.twin or not has_overflowed(self.learn.pred)):
+            self._fp16.note(needed_fp32=current.twin is None)
         return True
 
     def after_pred(self) -> None:

@@ -17,6 +17,7 @@ from fastai.callback.core import Callback
 from fastai.learner import Learner
 from torch import Tensor
 
+from .backends import backend_of
 from .reachable import tensors_reachable
 from .tracebacks import current_shell, live_objects
 
@@ -52,9 +53,9 @@ class Census:
         self.count, self._block_of, self._sizes = len(self._tensors), dict[int, int](), dict[int, int]()
         self._starts = {id(tensor): list(_ranges(tensor)) for tensor in self._tensors}
         self._owners: dict[int, str] = {}
-        block = end = 0
+        block, end, may_overlap = 0, 0, backend_of(device).has_addresses
         for start, stop in sorted({each for ranges in self._starts.values() for each in ranges}):
-            block, end = (block, max(end, stop)) if start < end else (start, stop)
+            block, end = (block, max(end, stop)) if start == block or (may_overlap and start < end) else (start, stop)
             self._block_of[start], self._sizes[block] = block, end - block
         self.bytes = sum(self._sizes.values())
 

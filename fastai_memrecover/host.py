@@ -21,6 +21,15 @@ _CHUNK_BYTES = 2**26
 _sent: WeakKeyDictionary[torch.UntypedStorage, tuple[int, list[Tensor]]] = WeakKeyDictionary()  # With its version
 
 
+def _sent_to_host(chunk: Tensor) -> Tensor:
+    "Only pinned memory is copied without waiting. On a Mac, such a copy can read memory that has been freed."
+    try:
+        host = torch.empty_like(chunk, device="cpu", pin_memory=chunk.is_cuda)
+    except RuntimeError:  # Pinned memory can run out long before the RAM does
+        host = torch.empty_like(chunk, device="cpu")
+    return host.copy_(chunk, non_blocking=chunk.is_cuda and host.is_pinned())
+
+
 class HostCopy:
     "The values of a dense `tensor`, on the host."
 
@@ -28,11 +37,7 @@ class HostCopy:
         storage = tensor.untyped_storage()
         if storage not in _sent or _sent[storage][0] != tensor._version:
             chunks = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage).split(_CHUNK_BYTES)
-            pinned = [torch.empty_like(chunk, device="cpu", pin_memory=tensor.is_cuda) for chunk in chunks]
-            _sent[storage] = (
-                tensor._version,
-                [host.copy_(chunk, True) for host, chunk in zip(pinned, chunks, strict=True)],
-            )
+            _sent[storage] = tensor._version, [_sent_to_host(chunk) for chunk in chunks]
         self._chunks, self._empty = _sent[storage][1], tensor.detach().new_empty(0)
         self._geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
 
@@ -40,7 +45,7 @@ class HostCopy:
         "A new tensor like the original."
         flat = torch.empty(sum(map(len, self._chunks)), dtype=torch.uint8, device=self._empty.device)
         for chunk, host in zip(flat.split(_CHUNK_BYTES), self._chunks, strict=True):
-            chunk.copy_(host, non_blocking=True)
+            chunk.copy_(host, non_blocking=chunk.is_cuda)
         return self._empty.clone().set_(flat.untyped_storage(), *self._geometry)
 
 

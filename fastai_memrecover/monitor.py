@@ -16,7 +16,8 @@ from fastai.learner import Recorder
 from fastcore.basics import noop
 from fastcore.foundation import L
 
-from .device import MIB, device_of, memory_limit, take_peak
+from .backends import Backend, backend_of
+from .device import MIB, device_of
 from .wrapping import WrappingCallback
 
 # %% ../nbs/05_monitor.ipynb #43cbf248
@@ -75,7 +76,7 @@ class MemoryMonitor(WrappingCallback):
         if name != "after_epoch":
             return fire(name)
         learn = self.learn
-        limit, logger = memory_limit(device_of(learn.model)) / MIB, learn.logger
+        limit, logger = self._backend().limit() / MIB, learn.logger
         for monitor in self.twins():
             monitor.limit_mib = limit
         figures = [round(self._peak / MIB), self._waited / (self._waited + self._worked or 1)]
@@ -99,7 +100,7 @@ class MemoryMonitor(WrappingCallback):
         "Start the figures of a row."
         self._peak, self._waited, self._worked = 0, 0, 0
         self._changes = self._changes_so_far()
-        take_peak(device_of(self.learn.model))
+        self._backend().take_peak()
 
     def around_all_batches(self, run: Callable) -> None:
         "Start the clock for the first batch."
@@ -119,17 +120,19 @@ class MemoryMonitor(WrappingCallback):
             self._worked += self._since - start
 
     def before_backward(self) -> None:
-        "On the CPU, where there is no counter, this is when the activations can be seen."
-        if (device := device_of(self.learn.model)).type != "cuda":
-            self._batch_peak = take_peak(device)
+        "On a device that has no counter of its peak, this is when the activations can be seen."
+        self._batch_peak = max(self._batch_peak, self._backend().take_peak())
 
     def after_batch(self) -> None:
         "Note the peak of the batch."
-        peak = max(self._batch_peak, take_peak(device_of(self.learn.model)))
+        peak = max(self._batch_peak, self._backend().take_peak())
         self._peak, changed = max(self._peak, peak), self._changes_so_far() != self._changes
         self._changes = self._changes_so_far()
         for monitor in self.twins():
             monitor._add(self.learn.training, peak / MIB, changed)
+
+    def _backend(self) -> Backend:
+        return backend_of(device_of(self.learn.model))
 
     def _changes_so_far(self) -> int:
         return len(getattr(vars(self.learn).get("oom_backoff"), "history", ()))

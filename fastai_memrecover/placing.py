@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from fastai.learner import Learner
 
-from .device import MIB, device_of, room
+from .backends import backend_of
+from .device import MIB, device_of
 from .errors import may_be_out_of_memory
 from .freeing import cure_earlier_failures
 from .graphs import graph_mark
@@ -38,7 +39,7 @@ def _held_by_others(learn: Learner, device: torch.device) -> int:
 def make_room(learn: Learner) -> bool:
     "Free the last pass, old tracebacks and garbage. Returns whether that gave enough room to be worth another try."
     drop_graph(learn, since=graph_mark())
-    enough = _WORTH_FREEING * room(device := device_of(learn.model))
+    enough = _WORTH_FREEING * backend_of(device := device_of(learn.model)).room()
     if device.type == "cuda" and _held_by_others(learn, device) < enough:
         return False
     with suppress(MemoryError):  # The search takes a little of the host's memory itself

@@ -7,6 +7,7 @@ __all__ = ['EarlyCopy']
 
 # %% ../nbs/55_readback.ipynb #7d91be7a
 import weakref
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -22,8 +23,9 @@ class EarlyCopy:
         with torch._C.DisableTorchFunctionSubclass():  # A plain copy, since fastai's tensors are slow to work with
             self._version = tensor._version
             if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
-                self._copy = tensor.detach().to("cpu", non_blocking=True)
-                self._arrived = torch.cuda.current_stream(tensor.device).record_event()
+                with suppress(RuntimeError):  # It takes pinned memory, which can run out
+                    self._copy = tensor.detach().to("cpu", non_blocking=True)
+                    self._arrived = torch.cuda.current_stream(tensor.device).record_event()
 
     def standing_for(self, tensor: Tensor) -> Tensor:
         "The copy if `tensor` is the original and has not changed, else `tensor`."

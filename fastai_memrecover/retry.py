@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from .device import room
+from .backends import backend_of
 from .errors import Failure, classify, may_be_out_of_memory
 from .hooks import HookKey, hooks_that_raised
 from .planner import Planner, kind_of_work
@@ -47,9 +47,14 @@ class Retry:
     ) -> None:
         self._has_loss = has_loss
         self._model, self.inputs, self.device, self._planners, self.exact = model, inputs, device, planners, exact
-        self.planner: Planner | None = None
-        self.plan, self.failures, self.done = _AS_USUAL, 0, False
         self._undo: Undo | None = None
+        self.done = False
+        self.start_over()
+
+    def start_over(self) -> None:
+        "Forget the attempts so far, because there is more room now."
+        self.planner: Planner | None = None
+        self.plan, self.failures = _AS_USUAL, 0
         self._first_error: BaseException | None = None
         self.leanest = self.plan  # Of those that failed
         self._uncertain = 0
@@ -106,7 +111,7 @@ class Retry:
             self.planner = self._planners.get(kind_of_work(self._model, self.device, undo.memo))
         if self.planner is None:
             return nullcontext()
-        free = room(self.device) - undo.still_to_come()
+        free = backend_of(self.device).room() - undo.still_to_come()
         plan = self.planner.choose(self._model, self.inputs, free, self.exact())
         if self.planner.take_rehearsed():
             undo.restore()

@@ -6,24 +6,36 @@
 __all__ = ['expandable_segments']
 
 # %% ../nbs/19_segments.ipynb #8e577695
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
 # %% ../nbs/19_segments.ipynb #da84cfdb
+def _can_allocate(device: torch.device) -> bool:
+    "Each stream has segments of its own, so this makes a new one."
+    try:
+        with torch.cuda.stream(torch.cuda.Stream(device)):
+            torch.empty(1, device=device)
+    except RuntimeError:
+        return False
+    return True
+
+
 @contextmanager
 def expandable_segments(device: torch.device) -> Iterator[None]:
-    "Take new GPU memory in expandable segments inside this block, where torch has them."
-    native = device.type == "cuda" and sys.platform == "linux" and torch.cuda.get_allocator_backend() == "native"
+    "Take new memory on a CUDA `device` in expandable segments inside this block, if they work there."
+    native = torch.cuda.get_allocator_backend() == "native"
     settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] if native else ""
     if not native or "expandable_segments" in settings:
         yield
         return
     configure = torch._C._accelerator_setAllocatorSettings  # It resets most options that it is not given
     try:
+        torch.cuda.empty_cache()
         configure(f"{settings},expandable_segments:True".lstrip(","))
+        if not _can_allocate(device):
+            configure(f"{settings},expandable_segments:False".lstrip(","))
         torch.cuda.empty_cache()
         yield
     finally:

@@ -50,7 +50,7 @@ class Card(TorchDispatchMode):
 
     @contextmanager
     def installed(self):
-        with mock.patch("fastai_memrecover.device._host_room", lambda: self.limit - self.used), self:
+        with mock.patch("fastai_memrecover.backends._host_room", lambda: self.limit - self.used), self:
             yield self
 
 

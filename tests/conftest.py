@@ -42,6 +42,7 @@ def quick_process():
 def isolated(tmp_path, monkeypatch, request):
     "Many tests show stock fastai failing, which leaves autocast entered."
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # So that every CPU runs the same tests
     autocast = AutocastState(torch.device("cpu"))
     if request.node.get_closest_marker("cuda"):
         free_memory()

@@ -137,7 +137,7 @@ def test_limit_memory_refuses_what_it_cannot_do(arguments, error):
 
 def test_limit_memory_says_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(RuntimeError, match="needs a CUDA GPU"), limit_memory(100):
+    with pytest.raises(RuntimeError, match="needs a GPU"), limit_memory(100):
         pass
 
 

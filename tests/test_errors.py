@@ -9,6 +9,12 @@ from cards import FailOnce
 from learners import assert_same, fit, make_learner, mlp, vectors
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
+FOOTER = """
+Search for `cudaErrorUnknown' in https://docs.nvidia.com/cuda/cuda-runtime-api/group__CUDART__TYPES.html for more information.
+CUDA kernel errors might be asynchronously reported at some other API call, so the stacktrace below might be incorrect.
+For debugging consider passing CUDA_LAUNCH_BLOCKING=1
+Compile with `TORCH_USE_CUDA_DSA` to enable device-side assertions.
+"""  # noqa: E501
 DEVICE_FULL = [
     "CUDA out of memory. Tried to allocate 20.00 MiB",
     "CUDA error: out of memory\nCUDA kernel errors might be asynchronously reported",
@@ -22,6 +28,8 @@ DEVICE_FULL = [
     "XPU out of memory. Tried to allocate 1.00 GiB",
     "Native API failed. Native API returns: 39 (UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)",
     "MPS backend out of memory (MPS allocated: 8.00 GB, other allocations: 1.02 GB)",
+    "Invalid buffer size: 11.50 GiB",
+    f"CUDA error: out of memory{FOOTER}",
 ]
 HOST_FULL = [
     "[enforce fail at alloc_cpu.cpp:127] err == 0. DefaultCPUAllocator: can't allocate memory: you tried to allocate 8",
@@ -36,7 +44,7 @@ PERHAPS = [
     "FIND was unable to find an engine to execute this computation",
     'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "c10/cuda/CUDACachingAllocator.cpp":1150, please report a bug',
 ]
-LOST = ["CUDA error: device-side assert triggered", "CUDA error: an illegal memory access was encountered"]
+LOST = [f"CUDA error: {text}{FOOTER}" for text in ("device-side assert triggered", "an illegal memory access")]
 
 
 def rewrapped_by_fastai(error):
@@ -83,6 +91,13 @@ def test_a_library_failure_depends_on_the_device_still_working(text, monkeypatch
     assert classify(RuntimeError(text), CPU) is Failure.PERHAPS_OUT_OF_MEMORY
     monkeypatch.setattr(errors, "device_works", lambda device: False)
     assert classify(RuntimeError(text), GPU) is Failure.CONTEXT_LOST
+
+
+def test_any_other_cuda_error_is_a_lost_context_only_if_the_device_has_stopped(monkeypatch):
+    error = RuntimeError(f"CUDA error: the launch timed out and was terminated{FOOTER}")
+    assert classify(error, CPU) is Failure.OTHER
+    monkeypatch.setattr(errors, "device_works", lambda device: False)
+    assert classify(error, GPU) is Failure.CONTEXT_LOST
 
 
 def failing(text, times):

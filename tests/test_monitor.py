@@ -52,7 +52,10 @@ def test_the_share_of_time_spent_waiting_for_data(loading, working, share, monke
 def test_a_long_fit_keeps_few_samples_and_its_highest(monkeypatch):
     monkeypatch.setattr(monitor, "_MOST_SAMPLES", 40)
     learn = make_learner(mlp, vectors, cbs=MemoryMonitor)
-    monkeypatch.setattr(monitor, "take_peak", lambda _: MIB * (900 if vars(learn).get("train_iter") == 17 else 100))
+    monkeypatch.setattr(
+        "fastai_memrecover.backends.Cpu.take_peak",
+        lambda _: MIB * (900 if vars(learn).get("train_iter") == 17 else 100),
+    )
     learn.fit(60)
     history = learn.memory_monitor.history
     assert 10 < len(history) < 40 and max(sample.peak_mib for sample in history) == 900 and history[-1].batch == 299

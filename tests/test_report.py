@@ -69,7 +69,7 @@ def test_holders_that_would_read_as_zero_get_no_row():
 @pytest.mark.parametrize("room, blamed", [(1000 * MIB, True), (10 * MIB, False)])
 def test_other_processes_are_not_blamed_for_a_limit_on_this_one(monkeypatch, room, blamed):
     monkeypatch.setattr("fastai_memrecover.report.read_card", lambda _: (None, 1000 * MIB, None, 2**33, None, None))
-    monkeypatch.setattr("fastai_memrecover.messages.room", lambda _: room)
+    monkeypatch.setattr("fastai_memrecover.backends._host_room", lambda: room)
     message = cannot_place("the model", 2**40, torch.device("cpu"))
     assert ("other processes" in message, "limit of its own" in message) == (blamed, not blamed)
 

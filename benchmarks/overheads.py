@@ -25,9 +25,16 @@ from fastai.tabular.all import (
 from fastai.vision.all import Callback, default_device
 
 import fastai_memrecover
-from fastai_memrecover import CleanUpUnhandledException, MemoryMonitor, OOMBackoff, free_memory, memory_report
+from fastai_memrecover import (
+    CleanUpUnhandledException,
+    HalfPrecision,
+    MemoryMonitor,
+    OOMBackoff,
+    free_memory,
+    memory_report,
+)
 
-from workloads import RESNET34, RESNET50, Stopwatch
+from workloads import RESNET34, RESNET50, Stopwatch, quiet_learner
 
 DEVICE = default_device()
 SMALL = RESNET34 if DEVICE.type == "cuda" else RESNET34._replace(size=32)
@@ -116,6 +123,15 @@ def cost_of_guarding(learn, rounds):
     )
 
 
+def cost_of_a_short_fit(kinds, objects, rounds=101):
+    "Two batches and a validation of one linear layer, against stock, with so many more `objects` on the heap."
+    heap = [[] for _ in range(objects)]
+    batches = [(torch.randn(8, 8, device=DEVICE), torch.randint(3, (8,), device=DEVICE))] * 2
+    stock, ours = (quiet_learner(batches, batches[:1], torch.nn.Linear(8, 3), DEVICE, cbs=cbs) for cbs in ([], kinds))
+    ratio = median(seconds(lambda: ours.fit(1)) / seconds(lambda: stock.fit(1)) for _ in range(rounds))
+    return f"{ratio:.2f} times stock with {len(heap):,} more objects"
+
+
 def import_seconds():
     compileall.compile_dir(fastai_memrecover.__path__[0], quiet=1)  # As installing does
     code = "import fastai.vision.all, timeit; print(timeit.timeit('import fastai_memrecover', number=1))"
@@ -126,6 +142,10 @@ if __name__ == "__main__":
     print(f"Small tabular model: {cost_of_guarding(small_tabular(), rounds=25)}")
     if DEVICE.type == "cuda":
         print(f"ResNet-50: {cost_of_guarding(RESNET50.learner(11, 0, DEVICE).to_fp16(init_scale=256), rounds=3)}")
+    safety = [CleanUpUnhandledException, OOMBackoff]
+    for name, kinds in ("the safety callbacks", safety), ("all four", [*safety, HalfPrecision, MemoryMonitor]):
+        for objects in 0, 5_000_000:
+            print(f"A two-batch fit with {name}: {cost_of_a_short_fit(kinds, objects)}")
     print(f"Import, after fastai's: {import_seconds():.3f} s")
     print(f"Clean-up after an interrupt: {median(clean_up_seconds() for _ in range(3)):.2f} s")
     print(f"free_memory: {median(seconds(free_memory) for _ in range(3)):.2f} s")

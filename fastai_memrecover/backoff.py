@@ -45,6 +45,9 @@ class OOMBackoff(LocalBatches):
         if exact is not None and not isinstance(exact, bool):
             raise TypeError(f"exact must be True or False, not {exact!r}.")
         super().__init__(exact=exact)
+
+    def _reset(self) -> None:
+        super()._reset()
         self._planners: dict[Hashable, Planner] = {}
         self._habits, self._announcer = Habits(), Announcer()
         self._retry: Retry | None = None

@@ -52,10 +52,12 @@ class Autocast(Around):
         self.inner, self.model, self.dtype = inner, model, dtype
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         return self.run(device_of(self.model).type, *args, **kwargs)
 
     def run(self, device_type: str, /, *args: Any, **kwargs: Any) -> Any:
         "The call itself."
+        __tracebackhide__ = True
         with torch.autocast(device_type, self.dtype, cache_enabled=False):
             output = self.inner(*args, **kwargs)
         return map_tensors(

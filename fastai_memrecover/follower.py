@@ -19,8 +19,8 @@ from .hooks import HookKey, forwards_replaced
 from .lockstep import run_in_lockstep
 from .recompute import Block, Recomputation
 from .regions import Region, Router, Span
-from .rehearsal import uncompiled
 from .split import Layout, run_in_pieces
+from .switches import uncompiled
 
 # %% ../nbs/37_follower.ipynb #aba00acb
 def _recompute(started: WeakSet[Recomputation], verify: bool, block: Block, /, *args: Any, **kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ class Follower:
             return self._forward(*args, **kwargs)
 
         try:
-            with uncompiled(), ExitStack() as waiting:
+            with uncompiled, ExitStack() as waiting:
                 waiting.enter_context(forwards_replaced({self._model: once}))
                 yield
         finally:

@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from .backup import Backup
+
 # %% ../nbs/60_gradients.ipynb #74a3dc88
 def are_zero(gradients: list[Tensor]) -> bool:
     "Whether `gradients` hold only zeros. This waits for the GPU."
@@ -56,7 +58,7 @@ class GradientRecord:
 
     def __init__(self) -> None:
         self._zeroed: dict[int, tuple[weakref.ref, int]] = {}  # Each gradient by id, and the version that was zero
-        self.cramped = False  # Has memory run out? Then copies go to the host.
+        self.cramped = False  # Has memory run out? Then copies are kept off the device.
 
     def note_zeroed(self, weights: Sequence[Tensor]) -> None:
         "Learn that the gradients of `weights` are zero now."
@@ -80,25 +82,27 @@ class Gradients:
         self._record, self.dropped = record, DroppedZeros()
         self._absent: list[Tensor] = []
         self._zero: list[Tensor] = []
-        self._copies: list[tuple[Tensor, Tensor]] = []
+        accumulated: dict[Tensor, Tensor] = {}
         for weight in weights:
             if (grad := weight.grad) is None:
                 self._absent.append(weight)
             elif record.is_zeroed(grad):
                 self._zero.append(weight)
             else:
-                self._copies.append((weight, self._copy(grad.detach())))
+                accumulated[weight] = grad.detach()
+        self._accumulated, self._copies = accumulated, dict[Tensor, Tensor]()
+        if accumulated and not record.cramped:
+            with suppress(RuntimeError):  # No room
+                self._copies = {weight: grad.clone() for weight, grad in accumulated.items()}
+        self._backup = Backup(accumulated) if accumulated and not self._copies else None
 
-    def _copy(self, gradient: Tensor) -> Tensor:
-        if not self._record.cramped:
-            with suppress(torch.OutOfMemoryError):
-                return gradient.clone()
-        return gradient.to("cpu", copy=True)
-
-    def move_copies_to_host(self) -> None:
-        "Make room, now and in later batches. Keeping them must never be the reason that a batch does not fit."
+    def move_copies_away(self) -> bool:
+        "Make room, now and in later batches. Returns whether there were copies on the device."
         self._record.cramped = True
-        self._copies = [(weight, copy.cpu()) for weight, copy in self._copies]
+        if not self._copies:
+            return False
+        self._backup, self._copies = Backup(self._copies), {}
+        return True
 
     def still_to_come(self) -> int:
         "The bytes that gradients will take on top of what they take now."
@@ -119,7 +123,9 @@ class Gradients:
         for weight in self._zero:
             if weight.grad is not None:
                 weight.grad.detach_().zero_()
-        for weight, copy in self._copies:
-            weight.grad = (
-                copy.to(weight.device, copy=True) if weight.grad is None else weight.grad.detach_().copy_(copy)
-            )
+        for weight, grad in self._accumulated.items():
+            if self._backup:
+                self._backup.copy_to(weight, grad)
+            else:
+                grad.copy_(self._copies[weight])
+            weight.grad = grad

@@ -20,8 +20,8 @@ from fastcore.xtras import ContextManagers
 from .autocast import AutocastState
 from .device import MIB, device_of, memory_in_use
 from .errors import Failure, classify
-from .freeing import awaiting_debugger, cure_earlier_failures
-from .interrupts import InterruptDeferred
+from .freeing import awaiting_debugger, cure_earlier_failures, failure_signs
+from .interrupts import InterruptGuard, deliver_interrupt
 from .messages import say
 from .optimizers import Hyperparameters, progress_of_step
 from .repair import drop_tensors, repair, run_all
@@ -66,7 +66,20 @@ class Guard(WrappingCallback):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
+        self._reset()
+
+    def _reset(self) -> None:
+        "Set the working state: what is learnt about one model on one machine, and what lasts for one fit."
         self._starts: dict[int, _Start] = {}  # By depth, since a callback may call `get_preds` during a fit
+
+    def __getstate__(self) -> dict[str, Any]:
+        "A pickle or a copy has no working state."
+        (blank := object.__new__(type(self)))._reset()
+        return {name: value for name, value in vars(self).items() if name not in vars(blank)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._reset()
 
     def after_failure(self) -> None:
         "Called on every guard when a failure ends a fit or a validation, before the Learner is repaired."
@@ -78,14 +91,18 @@ class Guard(WrappingCallback):
         return [frame for learn, frame in entry_points(sys._getframe()) if learn is self.learn]
 
     def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
-        "Catch what leaves a fit."
+        "Catch what leaves a fit, and raise interrupts only where they do no harm."
         __tracebackhide__ = True
-        try:
-            stage(run, name, *args, **kwargs)
-        except BaseException as error:
-            if name == "fit":
-                self._clean_up(error)
-            raise
+        with InterruptGuard():
+            try:
+                deliver_interrupt()
+                stage(run, name, *args, **kwargs)
+            except BaseException as error:
+                if name == "fit":
+                    self._clean_up(error)
+                raise
+        if name == "fit":
+            failure_signs.expect_memory()
 
     def around_event(self, fire: Callable, name: str) -> None:
         "Catch what leaves a validation."
@@ -110,14 +127,12 @@ class Guard(WrappingCallback):
             raise
 
     def around_step(self, step: Callable) -> None:
-        "Update all the weights or none, or say that neither happened."
-        __tracebackhide__ = True
-        with InterruptDeferred():
-            try:
-                step()
-            except BaseException as error:
-                say(self.learn, f"Stopped inside the optimizer step: {progress_of_step(self.learn.opt, error)}")
-                raise
+        "Update all the weights or none, or say that neither happened. It is no mere wrapper, so interrupts wait."
+        try:
+            step()
+        except BaseException as error:
+            say(self.learn, f"Stopped inside the optimizer step: {progress_of_step(self.learn.opt, error)}")
+            raise
         torch.clear_autocast_cache()  # Inside an open autocast block it would keep the old weights
 
     def _start(self, depth: int, in_fit: bool) -> None:
@@ -131,10 +146,11 @@ class Guard(WrappingCallback):
         return [callback for callback in dict.fromkeys(attached(self.learn)) if isinstance(callback, Guard)]
 
     def _cure(self) -> None:
-        if line := str(cure := cure_earlier_failures(starting=self.learn)):
+        if failure_signs.are_there(self.learn) and (line := str(cure := cure_earlier_failures(starting=self.learn))):
             print(line)
             for guard in self._guards():
-                guard.after_clean_up(CleanUp("earlier failure", cure.freed_mib))
+                if guard.run:
+                    guard.after_clean_up(CleanUp("earlier failure", cure.freed_mib))
 
     def _clean_up(self, error: BaseException) -> None:
         depth = len(self._entries())
@@ -142,11 +158,11 @@ class Guard(WrappingCallback):
             return
         start.autocast.restore()
         if depth == 1:  # Otherwise the fit around this one may catch the error and go on
-            with InterruptDeferred():
+            with InterruptGuard():
                 run_all([partial(self._repair, error, start)])
 
     def _repair(self, error: BaseException, start: _Start) -> None:
-        learn, before = self.learn, memory_in_use()
+        learn, before, running = self.learn, memory_in_use(), [guard for guard in self._guards() if guard.run]
         failure = classify(error, device_of(learn.model))
         if failure is Failure.CONTEXT_LOST:
             say(learn, "The CUDA context is lost, so nothing more can run on this GPU until Python is restarted.")
@@ -165,5 +181,5 @@ class Guard(WrappingCallback):
             cure_earlier_failures(collect=True)
         else:
             awaiting_debugger.add(learn)
-        for guard in self._guards():
+        for guard in running:
             guard.after_clean_up(CleanUp(type(error).__name__, max(0, before - memory_in_use()) / MIB))

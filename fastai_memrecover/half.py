@@ -120,6 +120,9 @@ class HalfPrecision(LocalBatches):
         if compile is not None and not isinstance(compile, bool):
             raise TypeError(f"compile must be True or False, not {compile!r}.")
         super().__init__(dtype=dtype, compile=compile)
+
+    def _reset(self) -> None:
+        super()._reset()
         self._scale, self._habits, self._spent = LossScale(), Habits(), DroppedZeros()
         self._fp16 = Fp16Record()
         self._proven: set[tuple] = set()  # The kinds of batch that the setup has worked for

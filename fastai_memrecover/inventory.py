@@ -19,7 +19,7 @@ from .logs import users_functions
 from .state import Holdings, Lineup
 
 # %% ../nbs/62_inventory.ipynb #415fa4a4
-_MOST_WATCHED = 2**28  # Bytes of weights and buffers to copy to the host, once
+_MOST_WATCHED = 2**28  # Bytes of weights and buffers to back up, once
 
 
 class Inventory:

@@ -56,6 +56,7 @@ _Finish = Callable[
 
 def diverted_batches(loader: DataLoader, finish: _Finish) -> Generator[Any, None, None]:
     "Iterate over `loader`, which is changed only while a batch is being fetched."
+    __tracebackhide__ = True
     steps, batches = BatchTransforms(), iter(loader)
 
     def diverted(index: int) -> AbstractContextManager:

@@ -23,9 +23,10 @@ from .losses import LossPlan, predictions_held
 from .plans import Ladder, Plan
 from .probe import probe
 from .regions import Region, Span
-from .rehearsal import batch_size, can_take_items, two_items, untuned
+from .rehearsal import batch_size, can_take_items, two_items
 from .split import Layout
 from .survey import Call, Survey, extrapolated, input_size, survey_model
+from .switches import untuned
 from .tracebacks import release
 
 # %% ../nbs/36_planner.ipynb #a9f09695
@@ -117,7 +118,7 @@ class Planner:
                 return survey_model(model, inputs, self._device)
             if torch.is_grad_enabled() and (whole := measure(lambda: inputs)):
                 return whole
-            with untuned():
+            with untuned:
                 small = survey_model(model, two_items(inputs), self._device)
                 large = measure(lambda: two_items(inputs, times=2)) if batch_size(inputs) > 4 else None
             return extrapolated(small, large, input_size(inputs)) if large else small

@@ -26,10 +26,11 @@ from .logs import Logs, users_functions
 from .nested import tensors_in, with_tensors
 from .recompute import Block, nearly_equal
 from .regions import Region, Router, Span
-from .rehearsal import Rehearsal, batch_size, two_items, untuned
+from .rehearsal import Rehearsal, batch_size, two_items
 from .rows import Axes, RowState, attributes_of, axes_of_size, find_row_state
 from .split import Layout, run_in_pieces
 from .state import ModuleState
+from .switches import untuned
 
 # %% ../nbs/31_probe.ipynb #20a8ec65
 def _same(first: Any, second: Any, equal: Callable[[Tensor, Tensor], bool]) -> bool:
@@ -188,7 +189,7 @@ def probe(
         return output
 
     regions = [Region(span) for span in spans]
-    with torch.no_grad(), untuned(), Rehearsal(model, device).running(), BatchNormReplaced(normalise_each_item):
+    with torch.no_grad(), untuned, Rehearsal(model, device).running(), BatchNormReplaced(normalise_each_item):
         _raise_faint_weights(model)
         forward = Router(model, device, observers, lambda region, block: partial(test, region, block)).forward(regions)
         _unless_it_fails(lambda: forward(*two_items(inputs)), device)

@@ -25,6 +25,7 @@ from .autocast import AutocastState
 from .draws import RandomState, draws_privately
 from .errors import may_be_out_of_memory
 from .hooks import HookKey, hooks_intercepted, muted
+from .interrupts import deliver_interrupt
 from .nested import tensors_in, with_tensors
 from .state import Moment, Searcher
 
@@ -179,6 +180,7 @@ class Recomputation:
         self._forms: list[tuple[tuple[int, ...], bool]] = []
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        deliver_interrupt()
         block, inputs = self._block, tensors_in((args, kwargs))
         keep, repeating = getattr(_current, "scope", (None, False))
         keep = keep or partial(_hold, block.label)
@@ -232,6 +234,7 @@ class Recomputation:
 
     def repeat(self) -> None:
         "Run the second pass, and fill the empty slots."
+        deliver_interrupt()
         block, slots, forms, made = self._block, self._slots, self._forms, 0
         missing = {at for at, reference in enumerate(slots) if (slot := reference()) and slot.produce is None}
         # An operation may fill a new tensor after saving it, as RReLU does its noise. Two tensors on, it has finished.

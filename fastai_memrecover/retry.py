@@ -18,6 +18,7 @@ from torch import nn
 from .backends import backend_of
 from .errors import Failure, classify, may_be_out_of_memory
 from .hooks import HookKey, hooks_that_raised
+from .interrupts import deliver_interrupt
 from .planner import Planner, kind_of_work
 from .plans import Plan
 from .recompute import NotRepeatable
@@ -71,6 +72,7 @@ class Retry:
             started = False
             try:
                 following = self._prepare(remember)
+                deliver_interrupt()
                 started = True
                 with following:
                     return attempt()
@@ -84,13 +86,13 @@ class Retry:
             if self._undo is not None:
                 self._undo.excuse(error)
             release(error)
-            self._restore(error)
+            unburdened = self._restore(error)
             gc.collect(1)  # A failed pass can leave cycles. The young generations take a millisecond.
             if isinstance(error, NotRepeatable) and self.planner:
                 self.planner.not_repeatable(error.label)
                 self.plan = _AS_USUAL  # Or it would get the last chances
             else:
-                self._learn_from(error, started, raisers, make_room)
+                self._learn_from(error, started, raisers, make_room, unburdened)
 
     def before_backward(self) -> None:
         "Free the zeroed gradients, if the plan needs their room."
@@ -116,21 +118,23 @@ class Retry:
         if self.planner.take_rehearsed():
             undo.restore()
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
-            undo.make_room()
             self._uncertain += 1
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 self._give_up()
         self.plan = plan or self.plan
         return self.planner.following(self.plan, self._model, undo.memo) if self.plan.regions else nullcontext()
 
-    def _restore(self, error: BaseException) -> None:
-        if self._undo is not None:
-            self._undo.gradients.move_copies_to_host()
-            if not self._undo.restore():
-                raise error
+    def _restore(self, error: BaseException) -> bool:
+        "Returns whether the undo had taken room of its own, which it no longer does."
+        if self._undo is None:
+            return False
+        unburdened = self._undo.gradients.move_copies_away()
+        if not self._undo.restore():
+            raise error
+        return unburdened
 
     def _learn_from(
-        self, error: BaseException, started: bool, raisers: set[HookKey], make_room: Callable[[], bool]
+        self, error: BaseException, started: bool, raisers: set[HookKey], make_room: Callable[[], bool], roomier: bool
     ) -> None:
         self._first_error = self._first_error or error
         self.failures += 1
@@ -138,7 +142,7 @@ class Retry:
         self._uncertain += not started or classify(error, self.device) is Failure.PERHAPS_OUT_OF_MEMORY
         if self._uncertain > _UNCERTAIN_RETRIES:
             self._give_up()
-        if self.failures == 1 and make_room():
+        if (self.failures == 1 and make_room()) or roomier:
             return
         if self.planner is None:
             kind = kind_of_work(self._model, self.device, memo={})

@@ -21,7 +21,8 @@ from .errors import Failure, classify
 from .folding import Uses
 from .hooks import forwards_wrapped, hook_keys, hooks_intercepted, muted, own_hooks
 from .nested import map_tensors
-from .rehearsal import Rehearsal, can_take_items, storages_in, two_items, untuned
+from .rehearsal import Rehearsal, can_take_items, storages_in, two_items
+from .switches import untuned
 
 # %% ../nbs/50_roles.ipynb #891cf264
 _PRODUCTS = nn.Linear, nn.Bilinear, _ConvNd, nn.Embedding, nn.RNNBase, nn.RNNCellBase, nn.MultiheadAttention
@@ -100,7 +101,7 @@ def trace_flow(model: nn.Module, args: tuple, kwargs: dict, device: torch.device
     for sample in samples:
         tracer = _Tracer(model, device)
         try:
-            with torch.no_grad(), untuned(), tracer.running(), tracer.uses, forwards_wrapped(model, tracer.record_call):
+            with torch.no_grad(), untuned, tracer.running(), tracer.uses, forwards_wrapped(model, tracer.record_call):
                 sample_args, sample_kwargs = sample((args, kwargs))
                 with hooks_intercepted(modules, foreign, muted):
                     model(*sample_args, **sample_kwargs)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .hooks import HookKey
+from .interrupts import deliver_interrupt
 from .nested import map_tensors, tensors_in, with_tensors
 from .recompute import Block
 from .rows import Axes, RowState, axes_of_size, join
@@ -81,6 +82,7 @@ def run_in_pieces(
         before = block.moment()
         pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
         for run, piece, size, stop in pieces:
+            deliver_interrupt()
             if outputs:
                 before.restore_modules()
             for state in layout.state:

@@ -24,6 +24,7 @@ from torch.overrides import TorchFunctionMode
 from .batchnorm import BatchNormCall, BatchNormReplaced
 from .draws import RandomState, draws_privately
 from .hooks import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
+from .interrupts import deliver_interrupt
 from .nested import tensors_in, versions
 from .recompute import SMALL
 from .rehearsal import Rehearsal, arguments_of, batch_size, storages_in
@@ -150,6 +151,7 @@ class _Surveyor(Rehearsal):
                 self.fixed += storage.nbytes()
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        deliver_interrupt()
         derived = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
         call = Call(name, inputs=self._bytes(storages_in((args, kwargs))), started=self._work, derived=derived)
         small, saves = SMALL * input_size((args, kwargs)), len(self._saves)

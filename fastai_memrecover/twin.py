@@ -37,6 +37,7 @@ def _as_function(forward: Callable) -> Callable:
 
 class _Compiled(Autocast):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
         torch.compiler.cudagraph_mark_step_begin()
         output = _compiled_run()(self, device_of(self.model).type, *args, **kwargs)
         return map_tensors(Tensor.clone, output)  # A CUDA graph writes the next output over this one

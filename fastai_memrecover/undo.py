@@ -33,9 +33,6 @@ class Habits:
         self.written: defaultdict[tuple, dict[int, bool]] = defaultdict(dict)
         self.inventory: Inventory | None = None  # It holds the model, so it must not outlast the loop over batches
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"inventory": None}
-
 
 class Undo:
     "A batch and the random numbers, as they are before the first attempt. That is all that transforms depend on."
@@ -57,11 +54,6 @@ class Undo:
         self.gradients.dropped.refill()
         for watch in self._watches:
             watch.learn()
-
-    def make_room(self) -> None:
-        "Give up the precautions that are least likely to be needed."
-        for watch in self._watches:
-            watch.drop_copies()
 
     def excuse(self, error: BaseException) -> None:
         "Code that raises `error` by hand may keep a note that it did, so its lists and helpers are left alone."

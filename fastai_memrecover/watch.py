@@ -14,20 +14,10 @@ from operator import attrgetter, ne
 import torch
 from torch import Tensor
 
+from .backup import Backup
+
 # %% ../nbs/61_watch.ipynb #85eeff06
-_PART_BYTES = 2**22
 _version = attrgetter("_version")
-
-
-def _same_values(tensor: Tensor, copy: Tensor) -> bool:
-    "A NaN counts as a change, which costs only a needless copy."
-    if tensor.layout is not torch.strided:
-        return True
-    # On the device, a little at a time: fresh memory on the host takes longer to get than the comparison.
-    parts = (torch.atleast_1d(each.detach()).chunk(copy.nbytes // _PART_BYTES + 1) for each in (tensor, copy))
-    with suppress(torch.OutOfMemoryError):
-        return tensor.shape == copy.shape and all(torch.equal(a, b.to(a.device)) for a, b in zip(*parts, strict=True))
-    return torch.equal(tensor.detach().cpu(), copy)
 
 
 class Watch:
@@ -39,12 +29,12 @@ class Watch:
         written: dict[int, bool],  # For each key of `tensors` that has been watched: has a pass changed it?
     ) -> None:
         self._tensors, self._written = tensors, written
-        self._copies: dict[int, Tensor] = {}
+        self._copied: list[int] = []
         self._versions = self._versions_now()
         pairs = zip(tensors, self._versions, strict=True)
         if at_risk := [key for key, version in pairs if version is None or written.get(key, True)]:
-            with suppress(RuntimeError, MemoryError):  # The host is full. A precaution must not be what stops the fit.
-                self._copies = {key: tensors[key].detach().to("cpu", copy=True) for key in at_risk}
+            with suppress(RuntimeError, MemoryError, OSError):  # A precaution must not be what stops the fit
+                self._backup, self._copied = Backup({key: tensors[key] for key in at_risk}), at_risk
 
     def _versions_now(self) -> list[int | None]:
         with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors are slow to answer
@@ -55,28 +45,21 @@ class Watch:
 
     def _changed(self) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
-        changed = {key for key, copy in self._copies.items() if not _same_values(self._tensors[key], copy)}
+        changed = {key for key in self._copied if not self._backup.matches(key, self._tensors[key])}
         if (versions := self._versions_now()) != self._versions:
             changed.update(compress(self._tensors, map(ne, versions, self._versions)))
         return changed
 
-    def drop_copies(self) -> None:
-        "As a last resort on the CPU, give up the copies of tensors that no pass has been seen to change."
-        for key in [
-            key for key in self._copies if self._tensors[key].is_cpu and not self._written.setdefault(key, False)
-        ]:
-            del self._copies[key]
-
     def learn(self) -> None:
         "Note which tensors the pass has changed."
         changed = self._changed()
-        for key in changed.union(self._copies):
+        for key in changed.union(self._copied):
             self._written[key] = self._written.get(key, False) or key in changed
 
     def restore(self) -> bool:
         "Put the values back. Returns False if one has changed of which there is no copy."
         changed = self._changed()
         self._written.update(dict.fromkeys(changed, True))
-        for key in changed.intersection(self._copies):
-            self._tensors[key].data.copy_(self._copies[key])
-        return changed.issubset(self._copies)
+        for key in changed.intersection(self._copied):
+            self._backup.copy_to(key, self._tensors[key])
+        return changed.issubset(self._copied)

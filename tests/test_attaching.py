@@ -14,7 +14,7 @@ from torch import nn
 from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, MemoryMonitor, OOMBackoff, limit_memory
 
 from cards import Cramped, FailOnce
-from learners import convnet, make_learner, mlp, vectors
+from learners import assert_same, convnet, make_learner, mlp, vectors
 
 CALLBACKS = [OOMBackoff, CleanUpUnhandledException, HalfPrecision, MemoryMonitor]
 
@@ -162,3 +162,33 @@ def test_events_reach_callbacks_in_stock_order_and_a_patched_learner_still_fires
         monkeypatch.setattr(Learner, "_call_one", call_one)
     ours = events(OOMBackoff)
     assert ours == events() and ("after_step" in ours) is patched
+
+
+@pytest.mark.parametrize("kind", CALLBACKS)
+def test_one_that_is_switched_off_does_nothing_for_one_fit(kind):
+    (stock := make_learner(mlp, vectors, dtype=torch.float32)).fit(1)
+    learn = make_learner(mlp, vectors, dtype=torch.float32, cbs=(callback := kind()))
+    callback.run = False
+    learn.fit(1)
+    assert_same(learn, stock, tolerance=0)
+    assert learn.recorder.log[:-1] == stock.recorder.log[:-1] and not callback.history and callback.run
+    callback.run = False
+    with pytest.raises(torch.OutOfMemoryError):
+        learn.fit(1, cbs=FailOnce("backward"))
+    assert learn.pred is not None and not callback.history
+
+
+def test_another_callback_takes_over_from_one_that_is_switched_off():
+    off, on = OOMBackoff(exact=True), OOMBackoff()
+    learn = make_learner(lambda: Cramped(mlp(), lambda _: 8), vectors, cbs=[off, on])
+    off.run = False
+    learn.fit(1)
+    assert on.history and not off.history
+
+
+def test_run_valid_switches_it_off_for_validation():
+    learn, dtypes = make_learner(mlp, vectors, dtype=torch.float32, cbs=HalfPrecision(torch.float16)), set()
+    learn.model[0].register_forward_hook(lambda layer, _, output: dtypes.add((layer.training, output.dtype)))
+    learn.half_precision.run_valid = False
+    learn.fit(1)
+    assert dtypes == {(True, torch.float16), (False, torch.float32)}

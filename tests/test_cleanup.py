@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import signal
+import time
 import traceback
 import weakref
 from pathlib import Path
@@ -237,16 +238,20 @@ def stepping_learner(interruption):
 
 @pytest.mark.parametrize("cbs", [[], [CleanUpUnhandledException]])
 def test_the_stop_button_waits_for_the_optimizer_step(cbs, capsys):
-    learn = stepping_learner(lambda: signal.raise_signal(signal.SIGINT))
+    learn = stepping_learner(lambda: press_twice(pause=0))
     last = learn.model[-1].weight.clone()
     with pytest.raises(KeyboardInterrupt):
         learn.fit(1, cbs=cbs)
     assert torch.equal(last, learn.model[-1].weight) == (not cbs) and not capsys.readouterr().out
 
 
-@pytest.mark.parametrize(
-    "interruption", [lambda: 1 / 0, lambda: [signal.raise_signal(signal.SIGINT) for _ in range(2)]]
-)
+def press_twice(pause):
+    signal.raise_signal(signal.SIGINT)
+    time.sleep(pause)
+    signal.raise_signal(signal.SIGINT)
+
+
+@pytest.mark.parametrize("interruption", [lambda: 1 / 0, lambda: press_twice(pause=1.1)])
 def test_a_step_that_does_end_halfway_is_reported(interruption, capsys):
     with pytest.raises((ZeroDivisionError, KeyboardInterrupt)):
         stepping_learner(interruption).fit(1, cbs=CleanUpUnhandledException)

@@ -4,13 +4,15 @@ import sys
 
 import pytest
 import torch
+from fastai.callback.training import GradientAccumulation
 from fastai.layers import ConvLayer, Flatten, NormType, ResBlock
+from fastai.optimizer import SGD
 from torch import nn
 
 from fastai_memrecover import OOMBackoff, free_memory
 from fastai_memrecover.demo import in_child_process, limit_host_memory
 
-from learners import assert_same, fit, head, make_learner
+from learners import assert_same, fit, head, make_learner, vectors
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 
@@ -57,3 +59,32 @@ def train_under_limit(model, size, share):
 @pytest.mark.parametrize("model, size, share", [(batchnorm_resnet, 20, 0.4), (without_batchnorm, 40, 0.15)])
 def test_the_same_training_under_a_real_limit(model, size, share):
     assert in_child_process(train_under_limit, model, size, share)[0].failed_attempts >= 1
+
+
+def train_where_stock_fits(accumulate):
+    "96 MiB of frozen weights and 32 of trained ones, with no room for a second copy of either."
+    torch.set_num_threads(1)
+
+    def train(*cbs):
+        def model():
+            frozen = (nn.Linear(1024, 1024).requires_grad_(False) for _ in range(12))
+            return nn.Sequential(nn.Linear(6, 1024), *frozen, *(nn.Linear(1024, 1024) for _ in range(4)))
+
+        cbs = [*cbs, *[GradientAccumulation(48)] * accumulate]
+        learn = make_learner(model, vectors, opt_func=SGD, cbs=cbs)
+        with limit_host_memory(52):
+            learn.fit(1)
+        return learn
+
+    make_learner(cbs=OOMBackoff).fit(1)  # So that nothing is imported under the limit
+    stock, learn = train(), train(OOMBackoff)
+    assert_same(learn, stock, tolerance=0)
+    return learn.oom_backoff.history
+
+
+@pytest.mark.parametrize("accumulate", [False, True])
+def test_no_precaution_makes_it_back_off_where_stock_fits(accumulate):
+    history = in_child_process(train_where_stock_fits, accumulate)
+    assert [change.plan for change in history] == ["running whole batches"] * len(history) and len(
+        history
+    ) <= accumulate

@@ -20,11 +20,14 @@ import torch
 from .segments import expandable_segments
 
 # %% ../nbs/15_backends.ipynb #a12b3ac4
+_process = cache(psutil.Process)  # By id, since a fork changes it. Making one takes longer than asking it.
+
+
 def _host_room() -> int:
     available = psutil.virtual_memory().available
     if not psutil.LINUX:
         return available
-    process = psutil.Process()
+    process = _process(os.getpid())
     limit, _ = process.rlimit(psutil.RLIMIT_AS)
     return available if limit == psutil.RLIM_INFINITY else min(available, limit - process.memory_info().vms)
 
@@ -58,7 +61,7 @@ class Backend:
 
     def take_peak(self) -> int:
         "The most bytes in tensors since this was last called. A device that has no counter gives what is in use now."
-        return psutil.Process().memory_info().rss
+        return _process(os.getpid()).memory_info().rss
 
     def capped(self, size: float) -> AbstractContextManager:
         "Leave room for only `size` more bytes inside a block."

@@ -13,7 +13,7 @@ FASTAI ?= $(shell grep -o 'fastai>[^ ]*' settings.ini)
 newest := '$(FASTAI)' fastcore fasttransform fastprogress fastdownload
 oldest := fastai==2.8.7 fastcore==1.12.42 fasttransform==0.0.2 fastprogress==1.0.5 fastdownload==0.0.7
 overlay = rm -rf .venv/$(1) && $(BIN)/pip install -q --no-deps --target .venv/$(1) $($(1)) && PYTHONPATH=$(CURDIR)/.venv/$(1)
-QUICK := $(addprefix tests/test_,attaching.py fused.py optimizers.py pickling.py)
+QUICK := tests/learner tests/test_stored.py tests/callbacks/test_attaching.py tests/callbacks/test_pickling.py
 
 .PHONY: demo test test-newest test-oldest lint export check-export kernels tutorials check-tutorials docs readme check-readme check-release
 
@@ -34,6 +34,7 @@ lint: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 export: .venv/ready  ## Write the modules from the notebooks
 	$(BIN)/ruff format -q .

@@ -19,7 +19,7 @@ from accelerate.utils import find_executable_batch_size
 from fastai.vision.all import Callback, GradientAccumulation, UnetBlock
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
-from fastai_memrecover.autocast import AutocastState
+from fastai_memrecover.core.autocast import AutocastState
 
 from cases import TUNED, WIDE, photos
 from workloads import FUSED_ADAMW

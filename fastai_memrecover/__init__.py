@@ -2,16 +2,16 @@
 
 __version__ = "0.5.0"
 
-from fastai_memrecover.backoff import OOMBackoff
-from fastai_memrecover.cleanup import CleanUpUnhandledException
+from fastai_memrecover.callbacks.backoff import OOMBackoff
+from fastai_memrecover.callbacks.cleanup import CleanUpUnhandledException
 from fastai_memrecover.conversion import convert_to_half
-from fastai_memrecover.device import limit_memory
+from fastai_memrecover.core.device import limit_memory
 from fastai_memrecover.extension import load_ipython_extension as load_ipython_extension
 from fastai_memrecover.extension import unload_ipython_extension as unload_ipython_extension
-from fastai_memrecover.freeing import free_memory
-from fastai_memrecover.half import HalfPrecision
-from fastai_memrecover.monitor import MemoryMonitor
-from fastai_memrecover.report import memory_report
+from fastai_memrecover.learner.freeing import free_memory
+from fastai_memrecover.callbacks.half import HalfPrecision
+from fastai_memrecover.callbacks.monitor import MemoryMonitor
+from fastai_memrecover.diagnose.report import memory_report
 
 __all__ = [
     "CleanUpUnhandledException",

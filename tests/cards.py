@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from fastai_memrecover.unbuilt import Unbuilt
+from fastai_memrecover.execute.chunked_gradient import ChunkedGradient
 
 RANDOM_STATE = torch.get_rng_state()
 
@@ -31,7 +31,7 @@ class Card(TorchDispatchMode):
         self.used -= size
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if Unbuilt in types:  # It takes no memory itself, and the operations that it runs come back here
+        if ChunkedGradient in types:  # It takes no memory itself, and the operations that it runs come back here
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         old = {tensor.untyped_storage() for tensor in tree_leaves((args, kwargs)) if isinstance(tensor, torch.Tensor)}
@@ -50,7 +50,7 @@ class Card(TorchDispatchMode):
 
     @contextmanager
     def installed(self):
-        with mock.patch("fastai_memrecover.backends._host_room", lambda: self.limit - self.used), self:
+        with mock.patch("fastai_memrecover.core.backends._host_room", lambda: self.limit - self.used), self:
             yield self
 
 

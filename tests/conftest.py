@@ -6,7 +6,7 @@ import torch
 from fastprogress import fastprogress
 
 from fastai_memrecover import free_memory
-from fastai_memrecover.autocast import AutocastState
+from fastai_memrecover.core.autocast import AutocastState
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Run kernels in NumPy. It is read as `fastai.vision` imports Triton.

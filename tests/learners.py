@@ -17,6 +17,9 @@ from fastai_memrecover import OOMBackoff
 
 from cards import Card
 
+DTYPES = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+DEVICES = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+
 
 def images(count):
     return torch.randn(count, 3, 8, 8, dtype=torch.float64), torch.randint(3, (count,))

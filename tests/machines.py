@@ -4,7 +4,7 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
-from fastai_memrecover import backends
+from fastai_memrecover.core import backends
 
 from cards import Card
 
@@ -57,8 +57,8 @@ def cuda_machine(gpu=T4, size=UNLIMITED, system=LINUX):
         "torch.cuda.memory_stats_as_nested_dict": counters,
         "torch.cuda.get_per_process_memory_fraction": lambda device=None: card.fraction,
         "torch.cuda.set_per_process_memory_fraction": set_fraction,
-        "fastai_memrecover.backends.expandable_segments": expandable_segments,
-        "fastai_memrecover.backends._LEFT_TO_THE_DRIVER": size // 50,
+        "fastai_memrecover.core.backends.expandable_segments": expandable_segments,
+        "fastai_memrecover.core.backends._LEFT_TO_THE_DRIVER": size // 50,
     }
     with _running_on(backends.Cuda, fakes), card:
         yield card

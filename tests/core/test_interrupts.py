@@ -1,0 +1,142 @@
+"""Real interrupts, at any forward_state."""
+
+import ctypes
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+
+import pytest
+import torch
+from fastai.callback.core import Callback
+from fastai.layers import Lambda
+from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
+
+from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBackoff
+from fastai_memrecover.core.autocast import open_blocks
+
+from cards import Cramped, FailOnce
+from learners import convnet, make_learner, mlp, resnet, vectors
+
+pytestmark = pytest.mark.skipif(os.name != "posix", reason="sends signals")
+PRESSES = int(os.environ.get("PRESSES", 200))
+FINGER = """
+import os, signal, sys, time
+for delay in sys.stdin:
+    time.sleep(float(delay))
+    os.kill(os.getppid(), signal.SIGINT)
+"""
+
+
+@pytest.fixture(autouse=True)
+def default_handler():
+    "A process that was started in the background ignores interrupts."
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.fixture
+def press_after():
+    "Has another process send an interrupt after so many seconds."
+    with subprocess.Popen([sys.executable, "-c", FINGER], stdin=subprocess.PIPE, text=True) as finger:
+        yield lambda delay: print(delay, file=finger.stdin, flush=True)
+
+
+def installed(learn):
+    "All that a callback puts in place for a while."
+    modules = list(learn.model.modules())
+    return {
+        "modes": _get_current_function_mode_stack() + _get_current_dispatch_mode_stack(),
+        "flags": (is_in_torch_dispatch_mode(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark, open_blocks()),
+        "saved tensor hooks": torch._C._autograd._top_saved_tensors_default_hooks(True),
+        "stance": torch._dynamo.eval_frame._stance.stance,
+        "handler": signal.getsignal(signal.SIGINT),
+        "attributes": [set(vars(each)) - {"it"} for each in (*modules, learn.opt, learn.dls.train)],  # That is fastai's
+        "hooks": [list(module._forward_hooks.values()) for module in modules],
+        "weights": [(id(weight), weight.dtype, weight.tolist()) for weight in learn.model.parameters()],
+    }
+
+
+def faint(model):
+    "The probe replaces such weights with noise for a while."
+    nn.init.normal_(next(model.parameters()), std=1e-5)
+    return model
+
+
+CASES = {
+    "recomputing": lambda: make_learner(lambda: resnet(3), cbs=FailOnce("backward", [0], times=2)),
+    "splitting": lambda: make_learner(lambda: Cramped(faint(convnet()), lambda _: 6)),
+    "lockstep": lambda: make_learner(lambda: Cramped(faint(resnet(0)), lambda _: 8)),
+    "half precision": lambda: make_learner(
+        lambda: Cramped(faint(convnet()), lambda _: 6), dtype=torch.float32, cbs=HalfPrecision(torch.float16)
+    ),
+}
+
+
+@pytest.mark.parametrize("phase", ["recovering", "steady"])
+@pytest.mark.parametrize("case", CASES)
+def test_an_interrupt_at_any_moment_leaves_nothing_behind(case, phase, press_after, monkeypatch):
+    "The rate is zero, so no weight may change. The first batch recovers, and the next two follow its plan."
+    monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would take most of the time
+    first, last = (0, 0) if phase == "recovering" else (1, 2)
+
+    def run(before, after, epochs):
+        learn = CASES[case]()
+        learn.create_opt()
+        learn.model.apply(lambda module: module.register_forward_hook(lambda *_: None) and None)
+        list(learn.dls.train)  # It gains attributes of its own
+        timing = Callback(
+            before_batch=lambda cb: cb.train_iter == first and cb.training and before(),
+            after_batch=lambda cb: cb.train_iter == last + 1 and cb.training and after(),
+        )
+        expected = installed(learn)
+        try:
+            learn.fit(epochs, 0.0, cbs=[backoff := OOMBackoff(), timing])
+        except KeyboardInterrupt:
+            assert installed(learn) == expected
+            return "interrupted"
+        assert backoff.history[0].plan != "running whole batches"
+        return "finished"
+
+    times, choose = [], random.Random(0)
+    for _ in range(2):
+        assert run(*[lambda: times.append(time.perf_counter())] * 2, epochs=1) == "finished"
+    presses = PRESSES // len(CASES)
+    outcomes = [run(lambda: press_after(choose.uniform(0, times[3] - times[2])), bool, 500) for _ in range(presses)]
+    assert Counter(outcomes) == {"interrupted": presses}
+
+
+@pytest.mark.parametrize("kind", [CleanUpUnhandledException, OOMBackoff, HalfPrecision])
+def test_the_users_own_code_is_interrupted_at_once(kind):
+    def hang(x):
+        if torch.is_grad_enabled():
+            signal.raise_signal(signal.SIGINT)
+            pytest.fail("The interrupt was held back.")
+        return x
+
+    with pytest.raises(KeyboardInterrupt):
+        make_learner(lambda: nn.Sequential(Lambda(hang), mlp()), vectors, dtype=torch.float32).fit(1, cbs=kind)
+
+
+def test_a_handler_that_a_c_library_installed_stays():
+    calls, api = [], ctypes.PyDLL(None)
+    handler = ctypes.CFUNCTYPE(None, ctypes.c_int)(calls.append)
+    api.PyOS_setsig(signal.SIGINT, handler)
+    make_learner(mlp, vectors).fit(1, cbs=OOMBackoff)
+    signal.raise_signal(signal.SIGINT)
+    assert calls == [signal.SIGINT]
+
+
+def test_a_handler_that_a_callback_installs_stays():
+    def theirs(*_):
+        pass
+
+    install = Callback(before_train=lambda _: signal.signal(signal.SIGINT, theirs))
+    make_learner(mlp, vectors).fit(1, cbs=[OOMBackoff, install])
+    assert signal.getsignal(signal.SIGINT) is theirs

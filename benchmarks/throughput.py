@@ -157,7 +157,7 @@ def measure_alone(name, label, **options):
 def best_split(name, label):
     "The fastest of the largest power-of-two splits that fit."
     case = CASES[name]
-    results = (measure_alone(name, label, split=split) for split in (2, 4, 8, 16, 32) if case.bs >= 2 * split)
+    results = (measure_alone(name, label, split=split) for split in (1, 2, 4, 8, 16, 32) if case.bs >= 2 * split)
     return max(islice(filter(None, results), case.splits_tried), default=None)
 
 

@@ -6,37 +6,32 @@
 __all__ = ['OOMBackoff']
 
 # %% ../../nbs/callbacks/backoff.ipynb #8f08f423
-from collections.abc import Callable, Hashable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from fastai.torch_core import default_device
 
-from .distributed import LocalBatches, ranks_share_batchnorm
-from .messages import Announcer, Change, cannot_repeat_alone, nothing_fits, say, spilling
-from ..core.backends import backend_of
+from .backoff_strategy import Backoff, BackoffState
+from .batch import BatchRunner
+from .distributed import DeferredAllReduce
+from .guard import Guard
 from ..core.device import device_of
-from ..core.trees import size_of, tensors_in
-from ..execute.loss import LossInPieces, LossPlan
-from ..execute.offload import waiting_on_host
-from ..execute.recompute import NotRepeatable
-from ..learner.batch_snapshot import BatchUndo
+from ..core.trees import size_of
 from ..learner.loading import BatchTransforms, loader_diverted
-from ..learner.optimizers import optimized_weights, zero_grad_replaced
-from ..learner.placing import make_room, place, place_model
-from ..learner.repair import weights_of
-from ..plan.planner import Planner
-from ..plan.retry import NothingFits, Retry
-from ..snapshot.gradients import zero_gradients
-from ..snapshot.snapshot import SnapshotCache, Undo
+from ..learner.placing import place, place_model
+from ..learner.wrapping import WrappingCallback
+from ..plan.retry import Retry
+from ..snapshot.snapshot import Snapshot, SnapshotCache
 
 # %% ../../nbs/callbacks/backoff.ipynb #9ee10d54
-class OOMBackoff(LocalBatches):
+class OOMBackoff(WrappingCallback):
     "Finish a batch that runs out of memory in less memory, and carry on."
 
-    order = -1000  # Its `after_backward` must come before any callback that uses the gradients
+    COLLABORATORS = Guard, DeferredAllReduce, BatchRunner
+    order = -1000  # It must move the model before another callback does
 
     def __init__(
         self,
@@ -48,40 +43,38 @@ class OOMBackoff(LocalBatches):
 
     def _reset(self) -> None:
         super()._reset()
-        self._planners: dict[Hashable, Planner] = {}
-        self._habits, self._announcer = SnapshotCache(), Announcer()
-        self._retry: Retry | None = None
-        self._loss_scope: LossInPieces | None = None
-        self._loop_scope: ExitStack | None = None  # Until the loop over batches first runs short
-        self._cap, self._may_spill = ExitStack(), False
+        self._state, self._transform_caches = BackoffState(), {False: SnapshotCache(), True: SnapshotCache()}
+
+    def strategy(self) -> Backoff:
+        "Its part in the batch that is about to run."
+        learn = self.learn
+        return Backoff(self, self._state, learn.model, learn.xb, device_of(learn.model), (self._phase(), learn.iter))
 
     def before_fit(self) -> None:
         "Move the model, as fastai is about to."
-        self._may_spill = False
+        self._state.may_spill = False
         place_model(self.learn, torch.device(getattr(self.learn.dls, "device", None) or default_device()))
 
     def before_train(self) -> None:
-        "Take stock for a new epoch."
-        self._announcer.new_epoch()
-        self._habits.gradients.check_zeroed(weights_of(self.learn))
+        "Let the new epoch announce its plan."
+        self._state.announcer.new_epoch()
 
     def around_all_batches(self, run: Callable) -> None:
         "Attempt the loader's batch transforms until they fit."
         __tracebackhide__ = True
-        outer = self._loop_scope
+        state, outer = self._state, self._state.loop
         try:
-            with ExitStack() as self._loop_scope, loader_diverted(self.learn, self._transform):
-                if self._planners:
-                    self._run_short()
+            with ExitStack() as state.loop, loader_diverted(self.learn, self._transform):
+                if state.planners:
+                    state.run_short(device_of(self.learn.model))
                 run()
         finally:
-            self._loop_scope, self._habits.model_index = outer, None
+            state.loop = outer
 
     def _transform(self, steps: BatchTransforms, index: int, batch: Any) -> Any:
-        device = steps.device or torch.device("cpu")
-        retry = Retry(steps, (batch,), device, self._planners, self._is_exact, has_loss=False)
-        remember = partial(Undo, batch, device, self._habits.written[self.learn.training, "loaded"])
-        return self._run(retry, f"{self._phase()} transforms", index, lambda: steps(batch), remember)
+        device, cache = steps.device or torch.device("cpu"), self._transform_caches[self.learn.training]
+        backoff = Backoff(self, self._state, steps, (batch,), device, (f"{self._phase()} transforms", index))
+        return Retry([backoff], partial(Snapshot, [], None, batch, device, cache), device).run(partial(steps, batch))
 
     def around_set_device(self, move: Callable, batch: Any) -> Any:
         "Move a batch that the loader left on the host."
@@ -93,108 +86,5 @@ class OOMBackoff(LocalBatches):
             lambda: (f"{self._phase()} batch {learn.iter}", size_of(batch), device_of(learn.model)),
         )
 
-    def around_batch(self, run: Callable) -> None:
-        "Attempt the batch until it fits."
-        __tracebackhide__ = True
-        learn, outer = self.learn, (self._retry, self._loss_scope)
-        learn.pred = None  # The last batch's, which fastai keeps until this one's is made
-        retry = Retry(learn.model, learn.xb, device_of(learn.model), self._planners, self._is_exact)
-        self._retry, self._loss_scope = retry, None
-
-        def attempt() -> None:
-            __tracebackhide__ = True
-            if self._announcer.is_overdue(retry.failures):
-                say(
-                    learn,
-                    f"Still out of memory in {self._phase()} batch {learn.iter}: now trying {retry.plan.summary}.",
-                )
-            try:
-                run()
-            finally:
-                self._leave_loss()
-
-        try:
-            with zero_grad_replaced(learn.opt, zero_gradients):
-                self._run(
-                    retry, self._phase(), learn.iter, attempt, partial(BatchUndo, learn, retry.device, self._habits)
-                )
-        finally:
-            self._retry, self._loss_scope = outer
-        if learn.training and len(learn.yb):
-            self._habits.gradients.note_zeroed(optimized_weights(learn.opt))
-
-    def after_pred(self) -> None:
-        "Follow the plan for the loss."
-        if self._retry and self._retry.plan.loss and self._loss_scope is None:
-            self._loss_scope = LossInPieces(self._retry.plan.loss).__enter__()
-
-    def _leave_loss(self) -> None:
-        if self._loss_scope is not None:
-            self._loss_scope.__exit__(None, None, None)
-            self._loss_scope = None
-
-    def around_backward(self, backward: Callable) -> None:
-        "Follow the plan for the backward pass."
-        __tracebackhide__ = True
-        learn = self.learn
-        if self._loss_scope and not self._loss_scope.is_followed:
-            raise NotRepeatable(LossPlan.CHUNKED_GRADIENT)
-        self._leave_loss()
-        if any(weight._post_accumulate_grad_hooks for weight in optimized_weights(learn.opt)):
-            self.after_backward()  # Such a hook may take a step, which could not be undone
-        if self._retry:
-            self._retry.before_backward()
-        from_host = self._retry and self._retry.plan.loss is LossPlan.FROM_HOST and bool(tensors_in(learn.pred))
-        with waiting_on_host(vars(learn), "pred") if from_host else nullcontext():
-            backward()
-
-    def after_backward(self) -> None:
-        "The gradients are complete, so there is no going back."
-        if self._retry:
-            self._finish(self._retry, self._phase(), self.learn.iter)
-
-    def _is_exact(self) -> bool:
-        return self.option("exact", False)
-
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"
-
-    def _run_short(self) -> None:
-        if self._loop_scope is not None:
-            self._loop_scope.enter_context(backend_of(device_of(self.learn.model)).defragmented())
-            self._loop_scope = None
-
-    def _make_room(self) -> bool:
-        if self._retry and ranks_share_batchnorm(self.learn.model):
-            raise torch.OutOfMemoryError(cannot_repeat_alone(self.learn.iter))
-        freed = make_room(self.learn)
-        self._run_short()
-        return freed
-
-    def _run(self, retry: Retry, phase: str, batch: int, attempt: Callable, remember: Callable) -> Any:
-        __tracebackhide__ = True
-        cap = None if self._may_spill else backend_of(retry.device).spilling_prevented()
-        try:
-            with self._cap:
-                self._cap.enter_context(cap or nullcontext())
-                result = retry.run(attempt, remember, self._make_room)
-        except NothingFits as verdict:
-            if cap is None:
-                raise torch.OutOfMemoryError(nothing_fits(phase, batch, retry)) from verdict.__cause__
-        else:
-            self._finish(retry, phase, batch)
-            return result
-        say(self.learn, spilling(phase, batch))  # Stock fastai would have gone on, so the cap must not end the fit
-        self._may_spill = True
-        retry.start_over()
-        return self._run(retry, phase, batch, attempt, remember)
-
-    def _finish(self, retry: Retry, phase: str, batch: int) -> None:
-        self._cap.close()  # What follows cannot be attempted again, so it is better slow than stopped
-        if not retry.done:
-            retry.finish()
-            if self._announcer.is_news(phase, plan := retry.plan, retry.inputs, retry.failures):
-                self.record(
-                    Change(phase, self.learn.epoch, batch, plan.summary, plan.effect, plan.pieces, retry.failures)
-                )
-                say(self.learn, str(self.history[-1]))

@@ -7,14 +7,17 @@ __all__ = ['CleanUpUnhandledException']
 
 # %% ../../nbs/callbacks/cleanup.ipynb #f5ad9668
 from .guard import CleanUp, Guard
+from ..learner.wrapping import WrappingCallback
 
 # %% ../../nbs/callbacks/cleanup.ipynb #cb032d36
-class CleanUpUnhandledException(Guard):
+class CleanUpUnhandledException(WrappingCallback):
     "Repair the Learner and free its memory when an exception or an interrupt ends its work, then re-raise it."
+
+    COLLABORATORS = (Guard,)
 
     def __init__(self) -> None:
         super().__init__()
 
-    def after_clean_up(self, entry: CleanUp) -> None:
+    def on_clean_up(self, entry: CleanUp) -> None:
         "Keep each clean-up in `history`."
         self.history.append(entry)

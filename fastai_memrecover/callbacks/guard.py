@@ -17,25 +17,25 @@ from typing import Any, NamedTuple
 import torch
 from fastcore.xtras import ContextManagers
 
-from .messages import say
 from ..core.autocast import AutocastState
 from ..core.device import MIB, device_of, memory_in_use
 from ..core.errors import Failure, classify
 from ..core.interrupts import InterruptGuard, deliver_interrupt
+from ..core.torch_internals import stop_workers
 from ..core.tracebacks import release
+from ..learner.calls import entry_points
 from ..learner.freeing import awaiting_debugger, cure_earlier_failures, failure_signs
 from ..learner.optimizers import Hyperparameters, progress_of_step
+from ..learner.output import say
 from ..learner.repair import drop_tensors, repair, run_all
-from ..learner.wrapping import WrappingCallback, attached, entry_points
+from ..learner.wrapping import Collaborator, WrappingCallback, attached
 
 # %% ../../nbs/callbacks/guard.ipynb #c3bc2ff7
 def _stop_workers(error: BaseException) -> None:
     "After an error in a loader's worker, the traceback holds the iterator that would have ended them."
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_code.co_name == "_next_data" and frame.f_globals.get("__name__") == "torch.utils.data.dataloader":
-            iterator = frame.f_locals["self"]
-            if hasattr(iterator, "_workers") and not iterator._persistent_workers:
-                iterator._shutdown_workers()
+            stop_workers(frame.f_locals["self"])
 
 
 def _close_opened_contexts(entry: FrameType) -> None:
@@ -61,31 +61,12 @@ class _Start(NamedTuple):
 _OPENING_AND_CLOSING = {"before_fit", "before_epoch", "after_epoch", "after_fit"}
 
 
-class Guard(WrappingCallback):
-    "Cleans up before a fit and after a failure. However many guards a Learner has, one does it."
+class Guard(Collaborator):
+    "Cleans up before a fit and after a failure."
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**options)
-        self._reset()
-
-    def _reset(self) -> None:
-        "Set the working state: what is learnt about one model on one machine, and what lasts for one fit."
+    def __init__(self, owner: WrappingCallback) -> None:
+        super().__init__(owner)
         self._starts: dict[int, _Start] = {}  # By depth, since a callback may call `get_preds` during a fit
-
-    def __getstate__(self) -> dict[str, Any]:
-        "A pickle or a copy has no working state."
-        (blank := object.__new__(type(self)))._reset()
-        return {name: value for name, value in vars(self).items() if name not in vars(blank)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._reset()
-
-    def after_failure(self) -> None:
-        "Called on every guard when a failure ends a fit or a validation, before the Learner is repaired."
-
-    def after_clean_up(self, entry: CleanUp) -> None:
-        "Called on every guard after a clean-up."
 
     def _entries(self) -> list[FrameType]:
         return [frame for learn, frame in entry_points(sys._getframe()) if learn is self.learn]
@@ -142,15 +123,14 @@ class Guard(WrappingCallback):
         hypers = Hyperparameters(self.learn.opt if in_fit else None)
         self._starts[depth] = _Start(AutocastState(device_of(self.learn.model)), hypers, id(sys.exc_info()[1]))
 
-    def _guards(self) -> list["Guard"]:
-        return [callback for callback in dict.fromkeys(attached(self.learn)) if isinstance(callback, Guard)]
+    def _listeners(self) -> list[WrappingCallback]:
+        return [callback for callback in dict.fromkeys(attached(self.learn)) if callback.run]
 
     def _cure(self) -> None:
         if failure_signs.are_there(self.learn) and (line := str(cure := cure_earlier_failures(starting=self.learn))):
             print(line)
-            for guard in self._guards():
-                if guard.run:
-                    guard.after_clean_up(CleanUp("earlier failure", cure.freed_mib))
+            for callback in self._listeners():
+                callback.on_clean_up(CleanUp("earlier failure", cure.freed_mib))
 
     def _clean_up(self, error: BaseException) -> None:
         depth = len(self._entries())
@@ -162,7 +142,7 @@ class Guard(WrappingCallback):
                 run_all([partial(self._repair, error, start)])
 
     def _repair(self, error: BaseException, start: _Start) -> None:
-        learn, before, running = self.learn, memory_in_use(), [guard for guard in self._guards() if guard.run]
+        learn, before, listeners = self.learn, memory_in_use(), self._listeners()
         failure = classify(error, device_of(learn.model))
         if failure is Failure.CONTEXT_LOST:
             say(learn, "The CUDA context is lost, so nothing more can run on this GPU until Python is restarted.")
@@ -173,7 +153,7 @@ class Guard(WrappingCallback):
         steps: list[Callable] = [partial(_stop_workers, error)]
         if urgent:  # First, since a repair may need the room
             steps += [partial(release, error), partial(drop_tensors, learn)]
-        steps += [guard.after_failure for guard in self._guards()]
+        steps += [callback.on_failure for callback in attached(learn)]
         steps.append(partial(start.hypers.restore, learn.opt))  # A schedule leaves the momentum where it had got to
         run_all(steps)
         repair(learn)
@@ -181,5 +161,5 @@ class Guard(WrappingCallback):
             cure_earlier_failures(collect=True)
         else:
             awaiting_debugger.add(learn)
-        for guard in running:
-            guard.after_clean_up(CleanUp(type(error).__name__, max(0, before - memory_in_use()) / MIB))
+        for callback in listeners:
+            callback.on_clean_up(CleanUp(type(error).__name__, max(0, before - memory_in_use()) / MIB))

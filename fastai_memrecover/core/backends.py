@@ -18,6 +18,7 @@ import psutil
 import torch
 
 from .segments import expandable_segments
+from .torch_internals import cpu_has_bf16
 
 # %% ../../nbs/core/backends.ipynb #a12b3ac4
 _process = cache(psutil.Process)  # By id, since a fork changes it. Making one takes longer than asking it.
@@ -81,8 +82,7 @@ class Cpu(Backend):
 
     @property
     def half_dtype(self) -> torch.dtype | None:
-        # Without these instructions oneDNN may still claim bf16, and emulates it.
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+        return torch.bfloat16 if cpu_has_bf16() else None
 
     @property
     def channels_last(self) -> bool:

@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from .backends import backend_of
+from .torch_internals import free_cublas_workspaces, own_parameters
 from .tracebacks import live_objects
 
 MIB = 2**20
@@ -23,7 +24,7 @@ MIB = 2**20
 def device_of(model: torch.nn.Module) -> torch.device:
     "Where the weights of `model` are."
     for module in model.modules():  # `parameters` is slower to find the first
-        for weight in module._parameters.values():
+        for weight in own_parameters(module).values():
             if weight is not None:
                 return weight.device
     return torch.device("cpu")
@@ -45,7 +46,7 @@ def empty_caches() -> None:
     "Give the GPU back what torch holds without using it. Never starts CUDA."
     if torch.cuda.is_initialized():
         if not live_objects(torch.cuda.CUDAGraph):  # A captured graph goes on using the workspace that it saw
-            torch._C._cuda_clearCublasWorkspaces()
+            free_cublas_workspaces()
         torch.cuda.empty_cache()
     elif torch.backends.mps.is_available():
         torch.mps.empty_cache()

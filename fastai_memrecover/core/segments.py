@@ -11,6 +11,8 @@ from contextlib import contextmanager
 
 import torch
 
+from .torch_internals import allocator_settings, configure_allocator, free_pinned_memory
+
 # %% ../../nbs/core/segments.ipynb #da84cfdb
 def _can_allocate(device: torch.device) -> bool:
     "Each stream has segments of its own, so this makes a new one."
@@ -26,19 +28,18 @@ def _can_allocate(device: torch.device) -> bool:
 def expandable_segments(device: torch.device) -> Iterator[None]:
     "Take new memory on a CUDA `device` in expandable segments inside this block, if they work there."
     native = torch.cuda.get_allocator_backend() == "native"
-    settings = torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"] if native else ""
+    settings = allocator_settings() if native else ""
     if not native or "expandable_segments" in settings:
         yield
         return
-    configure = torch._C._accelerator_setAllocatorSettings  # It resets most options that it is not given
     try:
         torch.cuda.empty_cache()
-        configure(f"{settings},expandable_segments:True".lstrip(","))
+        configure_allocator(f"{settings},expandable_segments:True".lstrip(","))
         if not _can_allocate(device):
-            configure(f"{settings},expandable_segments:False".lstrip(","))
+            configure_allocator(f"{settings},expandable_segments:False".lstrip(","))
         torch.cuda.empty_cache()
         yield
     finally:
-        configure("expandable_segments:False")
-        configure(settings)
-        torch._C._host_emptyCache()  # What a prediction that waited on the host has pinned
+        configure_allocator("expandable_segments:False")
+        configure_allocator(settings)
+        free_pinned_memory()  # What a prediction that waited on the host has pinned

@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import Tensor
 
+from .torch_internals import version_of
+
 # %% ../../nbs/core/trees.ipynb #d94a4605
 CONSTANTS = frozenset({bool, int, float, str, type(None)})
 
@@ -77,4 +79,4 @@ def size_of(tree: Any) -> int:
 
 def versions(tree: Any) -> list[int]:
     "A count of the in-place changes to each tensor in `tree`. Torch keeps none in inference mode."
-    return [0 if tensor.is_inference() else tensor._version for tensor in tensors_in(tree)]
+    return [0 if tensor.is_inference() else version_of(tensor) for tensor in tensors_in(tree)]

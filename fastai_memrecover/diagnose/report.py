@@ -6,12 +6,14 @@
 __all__ = ['MemoryReport', 'memory_report']
 
 # %% ../../nbs/diagnose/report.ipynb #f9f21229
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 
 import torch
 
+from ..core.backends import backend_of
 from ..core.device import MIB
+from ..core.torch_internals import torch_functions_off
 from .card import read_card
 from .holders import Census, Holder, find_holders
 
@@ -114,6 +116,17 @@ def memory_report(
         if not (device.index or 0) < torch.cuda.device_count():
             raise ValueError(f"There is no device {device}: torch finds {torch.cuda.device_count()} GPUs.")
         device = _default_device() if device.index is None else device
-    with torch._C.DisableTorchFunction():  # Subclasses make each question about a tensor slow, and may refuse it
+    with torch_functions_off():  # Subclasses make each question about a tensor slow, and may refuse it
         census = Census(device)
         return MemoryReport(device, *read_card(device), census.count, census.bytes, find_holders(census))
+
+# %% ../../nbs/diagnose/report.ipynb #f6e7b8ad
+def who_holds(device: torch.device) -> str:
+    "The report in a sentence, for an error's message."
+    try:
+        report = memory_report(device)
+    except MemoryError:  # On the CPU, the report needs the memory that has run out
+        return ""
+    if backend_of(device).room() < (report.free or 0) / 2:
+        return f"This process has a limit of its own. {replace(report, other_processes=None).summary()}"
+    return report.summary()

@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.autocast import AutocastState
-from ..core.trees import tensors_in
-from .chunked_gradient import ChunkedGradient, comes_from_product
-from .offload import Overwritable
+from ..core.torch_internals import backward_keeps_graph
+from .chunked_gradient import ChunkedGradient, comes_from_product, write_rows
+from .offload import HostCopy
 
 # %% ../../nbs/execute/loss.ipynb #c1648e97
 class LossPlan(IntEnum):
@@ -57,7 +57,7 @@ def _gradients(
 class _UnreducedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, input: Tensor, target: Tensor, loss: Callable, copy: Overwritable | None, chunked: bool
+        context: Any, input: Tensor, target: Tensor, loss: Callable, copy: HostCopy | None, chunked: bool
     ) -> Tensor:
         context.loss, context.autocast, context.copy, context.chunked = loss, AutocastState(input.device), copy, chunked
         context.save_for_backward(None if context.copy else input, target)
@@ -81,13 +81,10 @@ class _UnreducedLoss(torch.autograd.Function):
                 None,
                 None,
             )
-        input, result = [context.copy.take()] * 2 if context.copy else (input, torch.empty_like(input))
-        if not torch._C._autograd._get_current_graph_task_keep_graph():  # As autograd does with what it has saved
+        input, result = [context.copy.bring_back()] * 2 if context.copy else (input, torch.empty_like(input))
+        if not backward_keeps_graph():  # As autograd does with what it has saved
             context.copy = None
-        pieces = gradients(input, _PIECES)
-        for out in result.chunk(_PIECES):
-            out.copy_(next(pieces))
-        return result, None, None, None, None
+        return write_rows(gradients(input, _PIECES), result), None, None, None, None
 
 
 def _mean(func: Callable, values: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -116,22 +113,21 @@ class LossInPieces(TorchFunctionMode):
     def __init__(self, plan: LossPlan) -> None:
         super().__init__()
         self._plan = plan
-        self._copy: Overwritable | None = None
         self.is_followed = plan is not LossPlan.CHUNKED_GRADIENT  # That one takes a loss straight from the last layer
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        if self._copy and any(8 * tensor.numel() > self._copy.size for tensor in tensors_in(args)):
-            self._copy.original = None  # This call's backward pass comes first, and needs the room
+
         if func in _ROW_BY_ROW:
             options = inspect.signature(func).bind(*args, **kwargs or {}).arguments
             input, target, reduction = options.pop("input"), options.pop("target"), options.pop("reduction", "mean")
             if _can_be_cut(func, input, target, options):
                 loss, target = partial(func, reduction="none", **options), target.as_subclass(Tensor)
                 plain = input.as_subclass(Tensor)
-                self._copy = Overwritable(plain) if self._plan is LossPlan.FROM_HOST and plain.requires_grad else None
+                from_host = self._plan is LossPlan.FROM_HOST and plain.requires_grad
+                copy = HostCopy(plain.contiguous()) if from_host else None
                 chunked = self._plan is LossPlan.CHUNKED_GRADIENT and plain.ndim == 2 and comes_from_product(plain)
                 self.is_followed |= chunked
-                values = _UnreducedLoss.apply(plain, target, loss, self._copy, chunked)
+                values = _UnreducedLoss.apply(plain, target, loss, copy, chunked)
                 if reduction != "none":
                     values = values.sum() if reduction == "sum" else _mean(func, values, target, options)
                 return values.as_subclass(type(input))

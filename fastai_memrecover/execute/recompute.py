@@ -25,6 +25,7 @@ from ..core.autocast import AutocastState
 from ..core.errors import may_be_out_of_memory
 from ..core.interrupts import deliver_interrupt
 from ..core.patching import HookKey, hooks_intercepted, muted
+from ..core.torch_internals import torch_functions_on, version_of
 from ..core.trees import tensors_in, with_tensors
 from ..snapshot.modules import ForwardState, StateIndexCache
 from ..snapshot.rng import RngState, has_private_rng
@@ -100,10 +101,10 @@ class _hold:
     __slots__ = "_held", "_label", "_version"  # A closure is five objects, and so many would set off full collections
 
     def __init__(self, label: Hashable, tensor: Tensor) -> None:
-        self._label, self._held, self._version = label, tensor.detach(), tensor._version
+        self._label, self._held, self._version = label, tensor.detach(), version_of(tensor)
 
     def __call__(self) -> Tensor:
-        if self._held._version != self._version:
+        if version_of(self._held) != self._version:
             raise NotRepeatable(self._label)
         return self._held
 
@@ -194,7 +195,7 @@ class Recomputation:
         for tensor in tensors_in(output):
             produce = keep(tensor)
             for slot, saved, version in last:
-                if _is_same(saved, tensor) and saved._version == version:
+                if _is_same(saved, tensor) and version_of(saved) == version:
                     slot.produce = produce
         return output
 
@@ -206,7 +207,7 @@ class Recomputation:
         def defer(tensor: Tensor) -> Callable[[], Tensor]:
             if _is_weight(tensor):
                 return tensor.detach
-            slot, shape, version = _Slot(self), tensor.shape, tensor._version
+            slot, shape, version = _Slot(self), tensor.shape, version_of(tensor)
             self._slots.append(weakref.ref(slot))
             self._forms.append((tuple(shape), not (version or tensor.requires_grad)))
             (small if shape.numel() <= threshold else large).append((slot, tensor, version))
@@ -219,7 +220,7 @@ class Recomputation:
             with _kept_by(defer, repeating=False), block.observed_by(self._observe):
                 output = block.run(*args, **kwargs)
             for slot, tensor, _ in small:
-                if tensor._version == 0:  # One that is changed in place, such as a buffer, may be changed again
+                if version_of(tensor) == 0:  # One that is changed in place, such as a buffer, may be changed again
                     slot.produce = _hold(block.label, tensor)
             self._expected = _sample(output) if self._verify else None
             return output, list(large)
@@ -253,7 +254,7 @@ class Recomputation:
                 raise _Done
 
         # The backward pass of a tensor subclass, such as the result of fastai's losses, turns all subclasses off.
-        with torch._C._EnableTorchFunction():
+        with torch_functions_on():
             args, kwargs = with_tensors(self._arguments, [produce() for produce in self._inputs])
             with self._forward_state.revisited(block.forward_state()), block.observed_by(muted), suppress(_Done):
                 self._run_again(fill, args, kwargs)

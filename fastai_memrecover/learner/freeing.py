@@ -24,8 +24,8 @@ from ..core.autocast import close_leaks, open_blocks
 from ..core.device import MIB, empty_caches, gpu_memory_in_use, memory_in_use
 from ..core.reachable import holds_tensors
 from ..core.tracebacks import current_shell, live_objects, release_all
+from .calls import learners_at_work, learners_failed
 from .repair import detach_pass, drop_tensors, lr_find_backup, repair, run_all, was_cut_short
-from .wrapping import learner_failed_in_batch, learners_at_work, learners_failed
 
 # %% ../../nbs/learner/freeing.ipynb #b31c80c2
 awaiting_debugger: WeakSet[Learner] = WeakSet()  # Repaired, but still holding the batch of their failure
@@ -96,7 +96,7 @@ class _Remains:
         suspects = [block for precision in idle if (block := vars(precision).get("autocast"))]
         others = [block for block in self.blocks if block not in suspects]
         # A failed `validate` still fires `after_fit`, which forgets the block. Only the traceback tells of it.
-        for learn in map(learner_failed_in_batch, self.errors):
+        for learn in [learn for error in self.errors for learn in learners_failed(error, in_batch=True)[:1]]:
             if any(each.learn is learn is not None and vars(each).get("autocast") is None for each in idle):
                 users = any(block.device == "cuda" for block in others)
                 suspects.append(

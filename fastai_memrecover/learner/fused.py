@@ -15,6 +15,7 @@ import torch
 from fastai import optimizer
 from torch import Tensor
 
+from ..core.torch_internals import foreach_add_, foreach_mul_, fused_adam_, fused_adamw_
 from .optimizers import parameter_groups, step_functions
 
 # %% ../../nbs/learner/fused.ipynb #697c6ad6
@@ -45,7 +46,7 @@ def _adam(weights: tuple, gradients: tuple, states: tuple[dict, ...], hypers: _H
     count = states[0].get("step", 0) + 1
     counts = [torch.full((), float(count), dtype=torch.float32, device=weights[0].device)] * len(weights)
     settings: dict = {"lr": hypers.lr, "beta1": hypers.mom, "beta2": hypers.sqr_mom, "eps": hypers.eps}
-    step = torch._fused_adamw_ if decoupled else torch._fused_adam_
+    step = fused_adamw_ if decoupled else fused_adam_
     step(
         weights,
         gradients,
@@ -66,15 +67,15 @@ def _sgd(
     weights: tuple, gradients: Any, states: tuple[dict, ...], hypers: _Hypers, decoupled: bool, momentum: bool
 ) -> None:
     if hypers.wd and decoupled:
-        torch._foreach_mul_(weights, 1 - hypers.lr * hypers.wd)
+        foreach_mul_(weights, 1 - hypers.lr * hypers.wd)
     elif hypers.wd:
-        torch._foreach_add_(gradients, weights, alpha=hypers.wd)
+        foreach_add_(gradients, weights, alpha=hypers.wd)
     if momentum:
         averages = _buffers(weights, states, "grad_avg")
-        torch._foreach_mul_(averages, hypers.mom)
-        torch._foreach_add_(averages, gradients)
+        foreach_mul_(averages, hypers.mom)
+        foreach_add_(averages, gradients)
         gradients = averages
-    torch._foreach_add_(weights, gradients, alpha=-hypers.lr)
+    foreach_add_(weights, gradients, alpha=-hypers.lr)
 
 
 def _kernels() -> dict[tuple | None, Callable]:

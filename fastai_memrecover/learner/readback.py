@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from ..core.torch_internals import subclasses_off, version_of
+
 # %% ../../nbs/learner/readback.ipynb #721b62cf
 class EarlyCopy:
     "A copy of `tensor` on its way to the host."
@@ -20,8 +22,8 @@ class EarlyCopy:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor = weakref.ref(tensor)  # It would pin the graph of a failed pass
         self._arrived: torch.cuda.Event | None = None
-        with torch._C.DisableTorchFunctionSubclass():  # A plain copy, since fastai's tensors are slow to work with
-            self._version = tensor._version
+        with subclasses_off():  # A plain copy, since fastai's tensors are slow to work with
+            self._version = version_of(tensor)
             if tensor.is_cuda and not (dist.is_available() and dist.is_initialized()):  # Ranks gather it on the GPU
                 with suppress(RuntimeError):  # It takes pinned memory, which can run out
                     self._copy = tensor.detach().to("cpu", non_blocking=True)
@@ -29,7 +31,7 @@ class EarlyCopy:
 
     def standing_for(self, tensor: Tensor) -> Tensor:
         "The copy if `tensor` is the original and has not changed, else `tensor`."
-        if self._arrived is None or tensor is not self._tensor() or tensor._version != self._version:
+        if self._arrived is None or tensor is not self._tensor() or version_of(tensor) != self._version:
             return tensor
         self._arrived.synchronize()
         return self._copy

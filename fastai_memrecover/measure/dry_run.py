@@ -16,10 +16,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..core.autocast import AutocastState
 from ..core.switches import uncompiled
+from ..core.torch_internals import DispatchMode, schema_of
 from ..core.trees import map_tensors, tensors_in
 from ..snapshot.modules import ForwardState, StateIndex
 
@@ -46,7 +46,7 @@ def _check_indices(name: str, arguments: dict[str, Any]) -> None:
 @cache
 def _signature(func: Any) -> tuple[str, list[str], list[str]]:
     "An operation's name, the names of its arguments, and of those that it writes to."
-    arguments = func._schema.arguments
+    arguments = schema_of(func).arguments
     writes = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
     return func.overloadpacket.__name__, [each.name for each in arguments], writes
 
@@ -66,12 +66,8 @@ def storages_in(tree: Any) -> set[torch.UntypedStorage]:
 _one_at_a_time = threading.RLock()
 
 
-class DryRun(TorchDispatchMode):
+class DryRun(DispatchMode):
     "Watches each operation of `model`, and undoes what the passes change."
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True would import the compiler, which takes seconds and memory when there is none to spare
 
     def __init__(self, model: nn.Module, device: torch.device) -> None:
         super().__init__()
@@ -92,15 +88,6 @@ class DryRun(TorchDispatchMode):
     def weights_written(self, module: nn.Module) -> tuple:
         "A value that changes whenever a pass through `module` writes to a weight."
         return len(self._overwritten), [weight.data_ptr() for weight in module.parameters() if weight in self._weights]
-
-    def written(self) -> list[Tensor]:
-        "The weights that have been changed or replaced so far."
-        storages, present = storages_in([tensor for tensor, _ in self._overwritten]), set(self.model.parameters())
-        moved = (weight for weight, data in self._weights.items() if weight.data_ptr() != data.data_ptr())
-        return [
-            *moved,
-            *(weight for weight in self._weights if weight not in present or storages_in(weight) & storages),
-        ]
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.interrupts import deliver_interrupt
 from ..core.patching import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
+from ..core.torch_internals import schema_of
 from ..core.trees import tensors_in, versions
 from ..execute.batchnorm import BatchNormCall, BatchNormReplaced
 from ..execute.chunked_gradient import comes_from_product
@@ -139,7 +140,7 @@ class _Profiler(DryRun):
                 extra += read + written  # cuDNN pads both, and without room for that is far slower
             in_place = not made or (name == "add" and taken & self._storages)  # A bias, unless it is watched
             call.working = max(call.working, 0 if in_place else read + written + extra)
-            if made or func._schema.is_mutable:
+            if made or schema_of(func).is_mutable:
                 self._work += read + written + _operations(name, args, result) // _OPERATIONS_PER_BYTE
         return result
 

@@ -21,6 +21,7 @@ from torch import Tensor, nn
 from ..core.errors import Failure, classify
 from ..core.patching import HookKey, muted
 from ..core.switches import untuned
+from ..core.torch_internals import backward_hooks
 from ..core.trees import tensors_in, with_tensors
 from ..execute.batchnorm import BatchNormReplaced, normalise_each_item
 from ..execute.recompute import Block, nearly_equal
@@ -133,7 +134,7 @@ class _Trial:
         if (
             {None} in ({*self._inputs, None}, {*outputs, None})
             or not all(tensor.isfinite().any() for tensor in tensors_in(output) if tensor.numel())
-            or any(module._backward_hooks or module._backward_pre_hooks for module in self._modules)
+            or any(any(backward_hooks(module)) for module in self._modules)
         ):
             return None
         with self._afresh():

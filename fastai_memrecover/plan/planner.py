@@ -42,7 +42,8 @@ def kind_of_work(
         memo["kind"] = (layers, hook_keys(modules)), list(model.parameters())
     structure, weights = memo["kind"]
     modes = device, torch.is_grad_enabled(), AutocastState(device).settings
-    return structure, tuple((weight.requires_grad, weight.dtype) for weight in weights), modes
+    precision = getattr(model.forward, "dtype", None)  # That of `HalfPrecision`, or of a converted model
+    return structure, tuple((weight.requires_grad, weight.dtype) for weight in weights), modes, precision
 
 # %% ../../nbs/plan/planner.ipynb #baa52432
 class Planner:
@@ -101,9 +102,9 @@ class Planner:
         return None
 
     def take_ran_model(self) -> bool:
-        "Whether the model has been rehearsed since this was last asked, so that hooks and inputs need restoring."
-        rehearsed, self._ran_model = self._ran_model, False
-        return rehearsed
+        "Whether the model has had a dry run since this was last asked, so that hooks and inputs need restoring."
+        ran_model, self._ran_model = self._ran_model, False
+        return ran_model
 
     def _observers(self) -> set[HookKey]:
         assert self._catalog is not None
@@ -141,7 +142,8 @@ class Planner:
     def following(self, plan: Plan, model: nn.Module, memo: dict) -> Iterator[None]:
         "Make the next call of `model` in this block follow `plan`. Its backward pass belongs in the block too."
         observers, verify = frozenset(self._observers()), plan.regions not in self._verified
-        if (key := (self, plan.regions, observers, verify)) not in memo:
-            memo[key] = PlanExecutor(model, plan.regions, self._device, observers, self._layouts, verify)
-        with memo[key].next_call():
+        if (key := (self, plan.regions, observers, verify, id(vars(model).get("forward")))) not in memo:
+            executor = PlanExecutor(model, plan.regions, self._device, observers, self._layouts, verify)
+            memo[key] = executor, model.forward  # Held, so that its id stays its own
+        with memo[key][0].next_call():
             yield

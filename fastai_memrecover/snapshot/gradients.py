@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
+from ..core.torch_internals import foreach_norm, foreach_zero_, stored_values, version_of
 from .off_device import OffDeviceCopy
 
 # %% ../../nbs/snapshot/gradients.ipynb #74a3dc88
 def are_zero(gradients: list[Tensor]) -> bool:
     "Whether `gradients` hold only zeros. This waits for the GPU."
-    values = [each._values() if each.is_sparse else each for each in gradients]
-    return not values or not torch.stack(torch._foreach_norm(values, 1)).any()
+    values = list(map(stored_values, gradients))
+    return not values or not torch.stack(foreach_norm(values, 1)).any()
 
 
 def zero_gradients(weights: Iterable[Tensor]) -> None:
@@ -29,7 +30,7 @@ def zero_gradients(weights: Iterable[Tensor]) -> None:
         grad.detach_() if grad.requires_grad else grad for weight in weights if (grad := weight.grad) is not None
     ]
     if gradients:
-        torch._foreach_zero_(gradients)
+        foreach_zero_(gradients)
 
 
 class DroppedZeros:
@@ -63,12 +64,12 @@ class GradientRecord:
     def note_zeroed(self, weights: Sequence[Tensor]) -> None:
         "Learn that the gradients of `weights` are zero now."
         grads = (weight.grad for weight in weights)
-        self._zeroed = {id(grad): (weakref.ref(grad), grad._version) for grad in grads if grad is not None}
+        self._zeroed = {id(grad): (weakref.ref(grad), version_of(grad)) for grad in grads if grad is not None}
 
     def is_zeroed(self, gradient: Tensor) -> bool:
         "Whether `gradient` has not been written to since it was known to be zero."
         known = self._zeroed.get(id(gradient))
-        return known is not None and known[0]() is gradient and known[1] == gradient._version
+        return known is not None and known[0]() is gradient and known[1] == version_of(gradient)
 
     def check_zeroed(self, weights: Sequence[Tensor]) -> None:
         "Look at the gradients that nothing is known of, such as those of an earlier fit."
@@ -96,13 +97,21 @@ class Gradients:
                 self._copies = {weight: grad.clone() for weight, grad in accumulated.items()}
         self._backup = OffDeviceCopy(accumulated) if accumulated and not self._copies else None
 
-    def move_copies_away(self) -> bool:
-        "Make room, now and in later batches. Returns whether there were copies on the device."
+    @property
+    def has_copies_on_device(self) -> bool:
+        "Whether `move_copies_away` would make room."
+        return bool(self._copies)
+
+    def move_copies_away(self) -> None:
+        "Make room, now and in later batches."
         self._record.cramped = True
-        if not self._copies:
-            return False
-        self._backup, self._copies = OffDeviceCopy(self._copies), {}
-        return True
+        if self._copies:
+            self._backup, self._copies = OffDeviceCopy(self._copies), {}
+
+    def commit(self) -> None:
+        "Free the copies, and give back the zeros that were dropped."
+        self._accumulated, self._copies, self._backup = {}, {}, None
+        self.dropped.refill()
 
     def still_to_come(self) -> int:
         "The bytes that gradients will take on top of what they take now."

@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from ..core.torch_internals import children_of, forward_hooks, own_buffers
 from .modules import IdentityCheck, StateIndex
 from .user_lists import users_functions
 
@@ -33,7 +34,7 @@ class ModelIndex:
         self.modules = modules = [module for root in roots for module in root.modules()]
         self.weights = [] if optimized is None else list(dict.fromkeys([*roots[0].parameters(), *optimized]))
         self.state_index, self.functions = StateIndex(modules), users_functions(modules)
-        buffers = {id(buffer) for module in modules for buffer in module._buffers.values()}
+        buffers = {id(buffer) for module in modules for buffer in own_buffers(module).values()}
         large = [tensor for tensor in self.state_index.uncopied if id(tensor) in buffers]
         # A forward pass may write to weights too: most likely to frozen ones, such as those of a momentum encoder.
         large += sorted(
@@ -41,9 +42,7 @@ class ModelIndex:
         )
         large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
         self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in large}
-        self._links = IdentityCheck(
-            [each for m in modules for each in (m._modules, m._forward_hooks, m._forward_pre_hooks)]
-        )
+        self._links = IdentityCheck([each for m in modules for each in (children_of(m), *forward_hooks(m))])
         self._given = [*roots, *(optimized or ())]
         self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does
 

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.torch_internals import foreach_copy_
 from ..core.trees import CONSTANTS, tensors_in
 from .rng import RngState
 
@@ -167,7 +168,7 @@ class ModuleState:
                     targets.append(tensor.data)
                     sources.append(old if len(shape) == 1 else old.view(shape))
             if targets:
-                torch._foreach_copy_(targets, sources)
+                foreach_copy_(targets, sources)
 
     def contents(self) -> list:
         "Everything noted, as nested containers and tensors that can be compared."

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..core.backends import backend_of
 
 # %% ../../nbs/snapshot/off_device.ipynb #dba5e902
-_PART_BYTES = 2**20
+_SMALL, _PART_BYTES = 2**16, 2**20
 
 
 def _parts(tensor: Tensor) -> tuple[Tensor, ...]:
@@ -48,7 +48,7 @@ class OffDeviceCopy:
         dense = [tensor for tensor in tensors.values() if tensor.layout is torch.strided]
         in_the_way = sum(tensor.nbytes for tensor in dense if backend_of(tensor.device).shares_host_memory)
         self._file: Any = None
-        if in_the_way > _PART_BYTES:
+        if in_the_way > _SMALL:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
         self._saved = {key: (each.shape, [*map(self._save, _parts(each))]) for key, each in tensors.items()}

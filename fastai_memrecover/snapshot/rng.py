@@ -6,50 +6,14 @@
 __all__ = ['has_private_rng', 'RngState']
 
 # %% ../../nbs/snapshot/rng.ipynb #eefb3eb8
-import ctypes
 import pickle
 import random
-from collections.abc import Callable
-from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 # %% ../../nbs/snapshot/rng.ipynb #c7835377
-class _Twister:
-    "A Mersenne Twister at `address`, which is asked for its state only when it has moved."
-
-    def __init__(self, address: int, get_state: Callable[[], Any]) -> None:
-        self._memory, self._get_state = (ctypes.c_char * 625 * 4).from_address(address), get_state  # Key and position
-        self._seen: tuple[bytes, Any] = b"", None
-
-    def state(self) -> Any:
-        if (memory := bytes(self._memory)) != self._seen[0]:
-            self._seen = memory, self._get_state()
-        return self._seen[1]
-
-
-_PYTHONS: Any = random.getstate.__self__  # type: ignore[attr-defined]
-_pythons_twister = _Twister(id(_PYTHONS) + object.__basicsize__, _PYTHONS.getstate)
-_ask_numpy = partial(np.random.get_state, legacy=False)
-
-
-@lru_cache(1)
-def _numpys_twister(generator: Any) -> _Twister | None:
-    return _Twister(generator.ctypes.state_address, _ask_numpy) if type(generator) is np.random.MT19937 else None
-
-
-def _python_state() -> tuple:
-    "Both libraries keep a spare normal number elsewhere, and use it up without moving the generator."
-    return *_pythons_twister.state()[:2], _PYTHONS.gauss_next
-
-
-def _numpy_state() -> Any:
-    twister = _numpys_twister(np.random.mtrand.get_bit_generator())
-    return _ask_numpy() if twister is None or (state := twister.state())["has_gauss"] else state
-
-# %% ../../nbs/snapshot/rng.ipynb #22c1f6bc
 def has_private_rng(module: Any) -> bool:
     "cuDNN draws an RNN's masks from a stream of its own, which starts afresh when torch's generator has been set."
     return isinstance(module, torch.nn.RNNBase) and module.training and module.dropout > 0 and module.num_layers > 1
@@ -60,7 +24,7 @@ class RngState:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._python, self._numpy = _python_state(), _numpy_state()
+        self._python, self._numpy = random.getstate(), np.random.get_state(legacy=False)
         self._torch = [torch.get_rng_state()]
         if device.type != "cpu":
             self._torch.append(torch.get_device_module(device).get_rng_state(device))
@@ -68,9 +32,7 @@ class RngState:
     def restore(self) -> None:
         "Wind every generator back."
         random.setstate(self._python)
-        if _numpy_state() is not self._numpy:
-            np.random.set_state(self._numpy)
-            _numpys_twister.cache_clear()
+        np.random.set_state(self._numpy)
         torch.set_rng_state(self._torch[0])
         if self._device.type != "cpu":
             torch.get_device_module(self._device).set_rng_state(self._torch[1], self._device)
@@ -79,5 +41,6 @@ class RngState:
         "Whether a number has been drawn since."
         now = RngState(self._device)
         same_torch = all(map(torch.equal, self._torch, now._torch))
-        same_numpy = self._numpy is now._numpy or pickle.dumps(self._numpy) == pickle.dumps(now._numpy)
-        return not (same_torch and same_numpy and self._python == now._python)
+        return not (
+            same_torch and pickle.dumps(self._numpy) == pickle.dumps(now._numpy) and self._python == now._python
+        )

@@ -9,17 +9,14 @@ __all__ = ['TensorBackup']
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import compress
-from operator import attrgetter, ne
+from operator import ne
 
-import torch
 from torch import Tensor
 
+from ..core.torch_internals import subclasses_off, version_of
 from .off_device import OffDeviceCopy
 
 # %% ../../nbs/snapshot/tensors.ipynb #85eeff06
-_version = attrgetter("_version")
-
-
 class TensorBackup:
     "Some tensors, as they are now."
 
@@ -37,11 +34,11 @@ class TensorBackup:
                 self._backup, self._copied = OffDeviceCopy({key: tensors[key] for key in at_risk}), at_risk
 
     def _versions_now(self) -> list[int | None]:
-        with torch._C.DisableTorchFunctionSubclass():  # fastai's tensors are slow to answer
+        with subclasses_off():  # fastai's tensors are slow to answer
             try:
-                return list(map(_version, self._tensors.values()))
+                return list(map(version_of, self._tensors.values()))
             except RuntimeError:  # Inference mode keeps none
-                return [None if tensor.is_inference() else tensor._version for tensor in self._tensors.values()]
+                return [None if tensor.is_inference() else version_of(tensor) for tensor in self._tensors.values()]
 
     def _changed(self) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
@@ -50,7 +47,7 @@ class TensorBackup:
             changed.update(compress(self._tensors, map(ne, versions, self._versions)))
         return changed
 
-    def learn(self) -> None:
+    def commit(self) -> None:
         "Note which tensors the pass has changed."
         changed = self._changed()
         for key in changed.union(self._copied):

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from fastai_memrecover import OOMBackoff
+from fastai_memrecover.callbacks.batch import BatchRunner
 from fastai_memrecover.plan.catalog import Effect
 
 import applications
@@ -201,7 +202,8 @@ def test_one_very_long_text_slows_only_its_own_batch():
 
     def note(callback):
         if callback.training and hasattr(callback, "oom_backoff"):
-            callback.plans.append((callback.iter, callback.oom_backoff._retry.plan.backs_off))
+            (backoff,) = callback.oom_backoff.collaborators[BatchRunner]._retry.strategies
+            callback.plans.append((callback.iter, backoff.plan.backs_off))
 
     learn, _ = check_on_small_card(0.6, make, lambda learn: learn.fit(1), tolerance=1e-5)
     assert list(dict(learn.plans).values()) == [False, False, True, False, False]

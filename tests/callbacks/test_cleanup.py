@@ -386,4 +386,4 @@ def test_a_freed_traceback_shows_the_frames_of_stock_fastai():
         steps = traceback.walk_tb(caught.value.__traceback__)
         return [frame.f_code.co_name for frame, _ in steps if "__tracebackhide__" not in frame.f_locals]
 
-    assert frames(CleanUpUnhandledException, OOMBackoff) == [name for name in frames() if name != "_call_one"]
+    assert frames(CleanUpUnhandledException, OOMBackoff) == frames()

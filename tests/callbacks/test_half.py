@@ -8,7 +8,6 @@ import torch
 from fastai import optimizer
 from fastai.callback.all import (
     Callback,
-    CancelTrainException,
     CancelValidException,
     GradientAccumulation,
     GradientClip,
@@ -91,9 +90,9 @@ def test_the_model_really_runs_in_half_and_the_ends_in_fp32(dtype, device):
     learn.fit(1, cbs=Callback(after_loss=lambda callback: seen.update(loss=callback.loss.dtype)))
     fp32 = torch.float32
     assert seen == {
-        "0.0": (dtype, fp32, dtype),
+        "0.0": (fp32, fp32, dtype),
         "0.1": (fp32, dtype, dtype),
-        "1.0": (dtype,) * 3,
+        "1.0": (fp32, dtype, dtype),
         "1.2": (fp32, dtype, fp32),
         "loss": fp32,
     }
@@ -354,15 +353,10 @@ def test_accumulated_gradients_outlast_another_learners_compiled_fit():
 @DEVICES
 @DTYPES
 @pytest.mark.parametrize("make", [learner, convolutional])
-def test_predicting_keeps_no_copies_and_gives_what_a_fit_validates_with(make, dtype, device):
-    learn, seen, validated = make(device=device, cbs=HalfPrecision(dtype)), [], []
-    first = next(module for module in learn.model.modules() if isinstance(module, (nn.Linear, nn.Conv2d)))
-    first.register_forward_hook(lambda layer, x, y: seen.append((layer.weight.dtype, y.dtype)))
+def test_predicting_gives_what_a_fit_validates_with(make, dtype, device):
+    learn, validated = make(device=device, cbs=HalfPrecision(dtype)), []
     learn.fit(1, cbs=Callback(after_pred=lambda cb: cb.training or validated.append(cb.pred.cpu())))
-    assert set(seen) == {(dtype, dtype)}
-    seen.clear()
     assert torch.equal(learn.get_preds(act=lambda x: x)[0], torch.cat(validated))
-    assert set(seen) == {(torch.float32, dtype)}
 
 
 class OutsideAutocast(nn.Linear):
@@ -373,21 +367,14 @@ class OutsideAutocast(nn.Linear):
 
 @DTYPES
 @pytest.mark.parametrize("compiled", [False, True])
-def test_a_layer_that_runs_outside_autocast_gets_its_copy_back(dtype, compiled, monkeypatch, capsys):
+def test_a_mix_of_dtypes_that_torch_refuses_is_done_in_fp32(dtype, compiled, monkeypatch, capsys):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda graph, *_, **__: graph)
     torch.compiler.reset()
     learn = learner(lambda: nn.Sequential(nn.Linear(6, 8), OutsideAutocast(8, 8), nn.Linear(8, 3)))
     predictions, _ = learn.get_preds(cbs=(half := HalfPrecision(dtype, compiled)))
     torch.compiler.reset()
-    torch.testing.assert_close(predictions, learn.get_preds()[0], rtol=0, atol=0.02)
-    assert half.history[-1].needs_copies and half.history[-1].compiled is compiled
-
-
-def test_a_fit_that_starts_by_validating_still_trains_on_copies():
-    learn, seen = learner(cbs=HalfPrecision(torch.bfloat16)), []
-    learn.model[0][0].register_forward_hook(lambda layer, *_: seen.append((layer.training, layer.weight.dtype)))
-    learn.fit(2, cbs=Callback(before_train=lambda cb: cb.epoch or stop(CancelTrainException)))
-    assert seen[0] == (False, torch.float32) and {dtype for training, dtype in seen if training} == {torch.bfloat16}
+    torch.testing.assert_close(predictions, learn.get_preds()[0], rtol=0, atol=0)
+    assert half.history[0].dtype is dtype
 
 
 @DEVICES
@@ -412,13 +399,6 @@ def test_unnormalised_columns_and_y_range(dtype):
         learn.fit_one_cycle(4, 1e-2, cbs=cbs)
         errors.append(learn.final_record[1] ** 0.5)
     assert errors[1] == pytest.approx(errors[0], rel=0.05) and errors[0] < 0.2
-
-
-def test_half_copies_that_do_not_fit_get_a_clear_error():
-    learn = learner(lambda: nn.Sequential(nn.Linear(6, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 3)))
-    with pytest.raises(torch.OutOfMemoryError, match="half copy needs 2 MiB"), Card(2**20).installed():
-        learn.fit(1, cbs=HalfPrecision(torch.bfloat16))
-    assert_ordinary(learn.model)
 
 
 def test_bad_combinations_and_arguments_are_refused():

@@ -34,6 +34,9 @@ class Writer(nn.Module):
 WRITES = {
     "in place": lambda model: model.codes.weight[0].add_(1),
     "through data": lambda model: model.codes.weight.data[0].add_(1),
+    "through a row's data": lambda model: model.codes.weight[0].data.add_(1),
+    "through an alias's data": lambda model: model.codes.weight.detach().data.add_(1),
+    "unfrozen": lambda model: model.codes.weight.requires_grad_(),
     "through detach": lambda model: model.codes.weight.detach()[0].add_(1),
     "new data": lambda model: setattr(
         model.codes.weight, "data", model.codes.weight + torch.eye(8).to(model.last.bias)
@@ -91,12 +94,12 @@ def test_also_in_a_model_that_the_user_has_compiled(write):
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
 
 
-@pytest.mark.parametrize("write", [WRITES["in place"], lambda model: model.codes.weight.data[0].mul_(1e5)])
+@pytest.mark.parametrize("write", [WRITES["in place"], WRITES["through data"]])
 def test_a_batch_that_overflows_writes_once(write):
     def spike(callback):
         callback.learn.loss_grad = callback.loss_grad * (100 if callback.train_iter == 2 else 1)
 
-    ours, stock = fits(HalfPrecision(torch.float16), write, [2], 1, cbs=[Callback(after_loss=spike)])
+    ours, stock = fits(HalfPrecision(torch.float16), write, [0, 2], 1, cbs=[Callback(after_loss=spike)])
     torch.testing.assert_close(ours.state_dict(), stock.state_dict(), rtol=0.01, atol=0.01)
 
 
@@ -107,7 +110,7 @@ def test_replacements_are_not_rounded_again_and_the_old_weights_are_freed():
         model.codes.weight = nn.Parameter(model.codes.weight * 0.999, False)
 
     old, alive = [], []
-    refreeze = Callback(before_batch=lambda cb: cb.model.first.requires_grad_(cb.iter % 2 == 0))  # For a new twin
+    refreeze = Callback(before_batch=lambda cb: cb.model.first.requires_grad_(cb.iter % 2 == 0))
     ours, stock = fits(HalfPrecision(torch.bfloat16), replace, range(2, 30, 2), 10, cbs=[refreeze])
     torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.005, atol=0)
     assert max(alive) <= 4
@@ -137,14 +140,11 @@ def test_a_write_in_a_cancelled_batch_is_kept():
     torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.01, atol=0.01)
 
 
-def test_a_written_weight_stays_in_fp32_in_later_fits():
-    def write(model):
-        seen.append(model.codes.weight.add_(1).dtype)
-
-    seen, learn = [], make_learner(lambda: Writer(write, [1, 4]), vectors, dtype=torch.float32)
-    learn.add_cb(HalfPrecision(torch.bfloat16)).fit(1)
-    learn.fit(1)
-    assert seen == [torch.bfloat16, torch.float32]
+def test_forward_meets_the_models_own_parameters():
+    seen, learn = set(), make_learner(lambda: Writer(None, range(9)), vectors, dtype=torch.float32)
+    learn.model.write = lambda model: seen.update(model.parameters())
+    learn.fit(1, cbs=HalfPrecision(torch.bfloat16))
+    assert seen == set(learn.model.parameters())
 
 
 def test_values_that_are_not_written_are_not_rounded():
@@ -156,7 +156,7 @@ def test_writes_too_small_for_half_precision_add_up():
     ours, stock = fits(
         HalfPrecision(torch.bfloat16), lambda model: model.codes.weight.data.mul_(0.999), range(2, 30), 10
     )
-    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0.0015, atol=0)  # The first is rounded away
+    torch.testing.assert_close(ours.codes.weight, stock.codes.weight, rtol=0, atol=0)
 
 
 @DTYPES
@@ -175,16 +175,6 @@ def test_a_weight_that_a_callback_replaces_inside_a_batch_stays_replaced(event):
 
     ours, stock = fits(HalfPrecision(torch.bfloat16), None, [], cbs=[Callback(**{event: replace})])
     assert torch.equal(ours.codes.weight, stock.codes.weight)
-
-
-def test_neither_reading_data_nor_backing_off_counts_as_a_write():
-    def read(model):
-        seen.append(model.student.weight.data.dtype)
-
-    seen = []
-    learn = make_learner(lambda: Cramped(Writer(read, range(1, 99)), lambda _: 8), vectors, dtype=torch.float32)
-    learn.fit(2, cbs=[HalfPrecision(torch.bfloat16), backoff := OOMBackoff()])
-    assert backoff.history[0].pieces > 1 and set(seen) == {torch.bfloat16}
 
 
 def test_predicting_in_inference_mode():

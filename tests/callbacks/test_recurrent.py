@@ -1,7 +1,5 @@
 """torch's own RNNs. On a GPU they move their weights, and draw dropout masks from a stream of their own."""
 
-import gc
-import weakref
 from contextlib import suppress
 from functools import partial
 
@@ -144,17 +142,14 @@ def test_an_rnn_that_must_keep_some_weights_in_fp32(kind, dtype, device):
 
 
 @pytest.mark.parametrize("interrupted", [False, True])
-def test_it_keeps_no_half_copy_and_can_be_scripted(interrupted, device):
+def test_it_can_be_scripted_afterwards(interrupted, device):
     def look(rnn, *_):
-        copies.append(weakref.ref(rnn.weight_ih_l0))
         if interrupted:
             raise KeyboardInterrupt
 
-    learn, copies = learner(reader, sequences, device=device), []
+    learn = learner(reader, sequences, device=device)
     with learn.model[0].rnn.register_forward_hook(look), suppress(KeyboardInterrupt):
         learn.fit(1, cbs=HalfPrecision(torch.float16))
-    gc.collect()
-    assert copies and all(copy() is None for copy in copies)
     x = torch.randn(2, 12, 6, device=device)
     torch.testing.assert_close(torch.jit.script(learn.model)(x), learn.model(x))
 
@@ -199,15 +194,13 @@ def test_it_is_recomputed_in_half_precision(device):
     assert_same(learn, unlimited, 1e-3)
 
 
+@pytest.mark.filterwarnings("error:RNN module weights")
 def test_its_half_weights_are_in_one_block(device):
-    def look(rnn, *_):
-        seen.append({(weight.dtype, weight.untyped_storage().data_ptr()) for weight in rnn.parameters()})
-
-    learn, seen = learner(reader, sequences, device=device), []
-    learn.model[0].rnn.register_forward_hook(look)
-    learn.fit(1, cbs=HalfPrecision(torch.float16))
-    look(convert_to_half(learn.model, torch.float16)[0].rnn)
-    assert len(seen) > 1 and all([dtype for dtype, _ in blocks] == [torch.float16] for blocks in seen)
+    learn = learner(reader, sequences, device=device)
+    learn.fit(1, cbs=HalfPrecision(torch.float16))  # cuDNN warns of any that are not
+    rnn = convert_to_half(learn.model, torch.float16)[0].rnn
+    blocks = {(weight.dtype, weight.untyped_storage().data_ptr()) for weight in rnn.parameters()}
+    assert [dtype for dtype, _ in blocks] == [torch.float16]
 
 
 def block_of(module, device, run=None):
@@ -271,6 +264,6 @@ def test_flattening_in_each_call_is_not_taken_for_a_write(dtype, device):
 
     learn, seen = make_learner(partial(reader, FlatteningGRU), sequences, dtype=torch.float32, device=device), set()
     rnn = learn.model[0].rnn
-    rnn.register_forward_hook(lambda rnn, *_: seen.add(rnn.weight_hh_l0.dtype))
+    rnn.register_forward_hook(lambda rnn, inputs, output: seen.add(output[0].dtype))
     learn.fit(1, 0.0, cbs=[HalfPrecision(dtype), Callback(after_loss=reset)])
     assert seen == {dtype} and (rnn.weight_hh_l0 == 0.123).all() and "flatten_parameters" not in vars(rnn)

@@ -12,11 +12,11 @@ from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_memrecover import OOMBackoff, free_memory, memory_report
-from fastai_memrecover.callbacks.messages import cannot_place
 from fastai_memrecover.core.device import MIB
 from fastai_memrecover.diagnose.card import read_card
 from fastai_memrecover.diagnose.holders import Holder
 from fastai_memrecover.diagnose.report import MemoryReport
+from fastai_memrecover.learner.placing import cannot_place
 
 from cards import Cramped
 from learners import convnet, make_learner, vectors

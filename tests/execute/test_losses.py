@@ -56,13 +56,13 @@ def test_a_loss_that_does_not_fit_is_recovered_exactly():
 
 
 @pytest.mark.parametrize("held", [False, True])
-def test_a_prediction_on_the_host_lends_its_memory_to_its_gradient_and_comes_back(monkeypatch, held):
+def test_a_prediction_on_the_host_frees_its_memory_for_its_gradient_and_comes_back(monkeypatch, held):
     class Watch(Callback):
         def after_pred(self):
             self.values, memory = self.pred.detach().clone(), weakref.ref(self.pred.untyped_storage())
             self.kept = self.pred.detach() if held else self.values
             if self.training:
-                self.pred.register_hook(lambda gradient: lent.append(gradient.untyped_storage() is memory()))
+                self.pred.register_hook(lambda gradient: lent.append(memory() is None))
 
         def after_backward(self):
             assert torch.equal(self.pred, self.values) and torch.equal(self.kept, self.values)

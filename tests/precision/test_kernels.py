@@ -19,8 +19,9 @@ from fastai_memrecover.execute.executor import PlanExecutor
 from fastai_memrecover.execute.regions import Region, Span
 from fastai_memrecover.execute.split import Layout
 from fastai_memrecover.precision import batchnorm as fast_batchnorm
-from fastai_memrecover.precision.batchnorm import fast_forward
-from fastai_memrecover.precision.policy import trace_flow
+from fastai_memrecover.precision.batchnorm import Folded, fast_forward
+from fastai_memrecover.precision.flow import trace_flow
+from fastai_memrecover.precision.folding import Folding
 
 from learners import head, make_learner
 
@@ -41,6 +42,7 @@ def fills(monkeypatch):
 
     assert fast_batchnorm._kernels(images(1, 1, 1, 1).device, torch.float16)  # Its trial is not to be listed
     monkeypatch.setattr(fast_batchnorm, "_is_worth_it", lambda input: input.element_size() == 2)
+    monkeypatch.setattr(fast_batchnorm, "_may_be_worth_it", lambda input: True)
     monkeypatch.setattr(kernels, "_fill", noted)
     return seen
 
@@ -58,7 +60,8 @@ def batchnorm(channels):
 
 def results(forward, norm, x, shortcut, dy, then=lambda y, shortcut: y, twice=False):
     norm, x, shortcut = copy.deepcopy(norm), x.clone().requires_grad_(), shortcut.clone().requires_grad_()
-    y, inputs = then(forward(norm, x), shortcut), [x, norm.weight, norm.bias, shortcut]
+    with Folding():
+        y, inputs = then(forward(norm, x), shortcut), [x, norm.weight, norm.bias, shortcut]
     gradients = torch.autograd.grad(y, inputs, dy.to(y.dtype), create_graph=twice, materialize_grads=True)
     second = torch.autograd.grad(gradients[0].square().sum(), norm.weight) if twice else ()
     return [y, *gradients, norm.running_mean, norm.running_var, *second]
@@ -136,14 +139,16 @@ def test_folding_changes_no_bit(fills, name, twice):
     torch.testing.assert_close(ours, results(fast_forward, *arguments), rtol=0, atol=0, equal_nan=True)
 
 
-def test_nothing_is_left_empty_while_tensor_subclasses_are_turned_off(fills):
-    with torch._C.DisableTorchFunctionSubclass():
+def test_nothing_is_left_empty_outside_the_block(fills):
+    fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
+    with Folding():
         fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
-    assert fills == [PLAIN]
+        assert fills == [PLAIN]
+    assert fills == [PLAIN, PLAIN]
 
 
 def test_a_default_device_does_not_stop_it(fills):
-    with torch.device(DEVICE):
+    with torch.device(DEVICE), Folding():
         add_then_relu(fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True), images(3, 16, 5, 5))
     assert fills == [BOTH]
 
@@ -151,14 +156,15 @@ def test_a_default_device_does_not_stop_it(fills):
 def test_an_overflow_gets_through_a_folded_relu(fills):
     x = images(3, 16, 5, 5)
     x[1, 2, 3, 4] = torch.inf
-    assert fast_forward(batchnorm(16), x, rectified=True).relu_().isnan().any() and fills == [RELU]
+    with Folding():
+        assert fast_forward(batchnorm(16), x, rectified=True).relu_().isnan().any() and fills == [RELU]
 
 
 def test_a_result_that_changes_unnoticed_is_an_error(fills):
-    y = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
-    with torch._C.DisableTorchFunctionSubclass():
-        y.mul_(2)
-    with pytest.raises(RuntimeError, match="result or shortcut was changed"):
+    with pytest.raises(RuntimeError, match="result or shortcut was changed"), Folding():
+        y = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True)
+        with torch._C.DisableTorchFunction():
+            y.mul_(2)
         y.relu_()
 
 
@@ -176,7 +182,8 @@ def test_a_model_may_save_its_activations_in_its_own_way(fills, saving, then, ki
     norm, (x, dy) = batchnorm(16), (images(3, 16, 5, 5) for _ in range(2))
 
     def gradients(run):
-        y = run(lambda x: then(fast_forward(norm, x * 2, rectified=True)), x.as_subclass(kind).requires_grad_())
+        block = Folded(lambda x: then(fast_forward(norm, x * 2, rectified=True)))
+        y = run(block, x.as_subclass(kind).requires_grad_())
         assert type(y) is kind
         norm.zero_grad()
         (TensorBase(y) * dy).sum().backward()
@@ -187,10 +194,10 @@ def test_a_model_may_save_its_activations_in_its_own_way(fills, saving, then, ki
 
 
 def test_a_shortcut_that_changes_before_the_relu_is_an_error(fills):
-    y, shortcut = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True), images(3, 16, 5, 5)
-    y += shortcut
-    shortcut.zero_()
-    with pytest.raises(RuntimeError, match="or shortcut was changed"):
+    with pytest.raises(RuntimeError, match="or shortcut was changed"), Folding():
+        y, shortcut = fast_forward(batchnorm(16), images(3, 16, 5, 5), rectified=True), images(3, 16, 5, 5)
+        y += shortcut
+        shortcut.zero_()
         y.relu_()
 
 
@@ -272,6 +279,8 @@ def test_a_second_pass_may_fold_what_the_first_did_not(fills, peeking, inner):
         for name, norm in body.named_modules():
             if isinstance(norm, nn.BatchNorm2d):
                 norm.forward = partial(fast_forward, norm, rectified="downsample" not in name)
+        for block in body:
+            block.forward = Folded(block.forward)
         hooks = [Hook(body[2].bn1, lambda module, input, output: output.min()) for _ in range(peeking)]
         observers = hook_keys(dict(body.named_modules()))
         with PlanExecutor(body, regions, DEVICE, observers, {}, verify=False).next_call():
@@ -289,6 +298,7 @@ def test_a_second_pass_may_fold_what_the_first_did_not(fills, peeking, inner):
 def test_the_pieces_of_a_split_batch_are_folded_too(fills):
     norm, span = batchnorm(16), Span("", 0, 2)
     norm.forward, model = partial(fast_forward, norm, rectified=True), nn.Sequential(norm, nn.ReLU(inplace=True))
-    with PlanExecutor(model, [Region(span, 2)], DEVICE, (), {span: Layout((0,), (0,))}, verify=False).next_call():
+    executor = PlanExecutor(model, [Region(span, 2)], DEVICE, (), {span: Layout((0,), (0,))}, verify=False)
+    with executor.next_call(), Folding():
         model(images(4, 16, 3, 3))
     assert fills == [RELU, RELU]

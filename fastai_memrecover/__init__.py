@@ -1,6 +1,6 @@
 """fastai callbacks that survive out-of-memory errors and clean up after failed fits."""
 
-__version__ = "0.5.0"
+__version__ = "0.6.0.dev0"
 
 from fastai_memrecover.callbacks.backoff import OOMBackoff
 from fastai_memrecover.callbacks.cleanup import CleanUpUnhandledException

@@ -31,25 +31,44 @@ website:
       - section: Tutorials
         contents: "tutorials/*.ipynb"
       - guarantees.ipynb
-      - auto: "0[7-9]_*.ipynb"
+      - demo.ipynb
+      - benchmarks.ipynb
       - section: Reference
         contents:
           - reference.ipynb
-          - auto: "0[0-6]_*.ipynb"
+          - callbacks/backoff.ipynb
+          - callbacks/cleanup.ipynb
+          - callbacks/half.ipynb
+          - callbacks/monitor.ipynb
+          - diagnose/report.ipynb
+          - conversion.ipynb
+          - extension.ipynb
       - CHANGELOG.md
       - text: "---"
       - CONTRIBUTING.md
       - section: Internals
         contents:
-          - section: Errors, state and devices
-            contents: "1*.ipynb"
-          - section: Recomputing and splitting
-            contents: "2*.ipynb"
-          - section: Planning and retrying
-            contents: "3*.ipynb"
-          - section: Working on a Learner
-            contents: "4*.ipynb"
-          - section: Half precision
-            contents: "5*.ipynb"
-          - section: Undoing an attempt
-            contents: "6*.ipynb"
+          - section: callbacks
+            contents:
+              - callbacks/batch.ipynb
+              - callbacks/backoff_strategy.ipynb
+              - callbacks/half_strategy.ipynb
+              - callbacks/guard.ipynb
+              - callbacks/distributed.ipynb
+              - callbacks/messages.ipynb
+          - section: learner
+            contents: "learner/*.ipynb"
+          - section: diagnose
+            contents: [diagnose/holders.ipynb, diagnose/card.ipynb]
+          - section: precision
+            contents: "precision/*.ipynb"
+          - section: plan
+            contents: "plan/*.ipynb"
+          - section: measure
+            contents: "measure/*.ipynb"
+          - section: execute
+            contents: "execute/*.ipynb"
+          - section: snapshot
+            contents: "snapshot/*.ipynb"
+          - section: core
+            contents: "core/*.ipynb"

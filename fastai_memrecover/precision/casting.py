@@ -87,8 +87,8 @@ def channels_last_convolution(layer: Any, input: Tensor) -> Tensor:
     "A convolution whose weight changes its layout along with its dtype. Its result then has that layout too."
     weight = layer.weight
     if (dtype := _autocast_dtype(weight)) is not None:
-        if torch.is_grad_enabled():
-            weight = weight.flatten().view_as(weight)  # So that its gradient comes back in the usual layout
+        if torch.compiler.is_compiling() and torch.is_grad_enabled():
+            weight = weight.flatten().view_as(weight)  # So that the graph puts its gradient in the usual layout
         weight = weight.to(dtype, memory_format=torch.channels_last)
     return convolve(layer, input, weight)
 

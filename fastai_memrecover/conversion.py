@@ -46,7 +46,10 @@ class _FirstCall(Autocast):
             original = self._originals.get(path, weight.data.cpu())
             is_current = torch.equal(original.to(weight.dtype), weight.cpu())
             weight.data = (original if is_current else weight.data).to(weight.device, torch.float32)
-        if not isinstance(layer.forward, (Around, partial)):
+        if getattr(layer.forward, "func", None) is _run_pinned:  # An RNN's, to half
+            layer.forward = layer.forward.args[0]  # type: ignore[attr-defined]
+            _pin(layer, torch.float32)
+        elif not isinstance(layer.forward, (Around, partial)):
             _pin(layer, torch.float32)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

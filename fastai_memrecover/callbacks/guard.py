@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+from fastai.callback.schedule import ParamScheduler
 from fastcore.xtras import ContextManagers
 
 from ..core.autocast import AutocastState
@@ -120,7 +121,8 @@ class Guard(Collaborator):
         if in_fit and depth == 1:
             self._cure()
         torch.clear_autocast_cache()
-        hypers = Hyperparameters(self.learn.opt if in_fit else None)
+        scheduled = [name for each in self.learn.cbs if isinstance(each, ParamScheduler) for name in each.scheds]
+        hypers = Hyperparameters(self.learn.opt if in_fit else None, scheduled)
         self._starts[depth] = _Start(AutocastState(device_of(self.learn.model)), hypers, id(sys.exc_info()[1]))
 
     def _listeners(self) -> list[WrappingCallback]:

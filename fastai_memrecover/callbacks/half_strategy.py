@@ -39,6 +39,19 @@ def _outline(model: nn.Module) -> tuple:
     )
 
 
+class _Forwards:
+    def __init__(self, model: nn.Module, setup: Setup, flow: Flow) -> None:
+        self.replacements = half_forwards(model, setup, flow)
+        self._links = IdentityCheck([each for m in model.modules() for each in (children_of(m), *backward_hooks(m))])
+        self._replaced = self._own_forwards()
+
+    def _own_forwards(self) -> list[Callable | None]:
+        return [vars(module).get("forward") for module in self.replacements]
+
+    def is_current(self) -> bool:
+        return self._links.is_unchanged() and self._own_forwards() == self._replaced
+
+
 class HalfState:
     "What lasts from one batch to the next."
 
@@ -52,18 +65,22 @@ class HalfState:
         "Hold on to nothing of the model."
         self.setup: Setup | None = None
         self.loss: EarlyCopy | None = None
-        self._built: dict[Hashable, tuple[IdentityCheck, dict]] = {}
+        self.narrows = True
+        self._built: dict[Hashable, _Forwards] = {}
 
     def forwards(self, learn: Learner, setup: Setup) -> dict[nn.Module, Callable]:
         "The forward methods for the model of `learn` as it is now."
-        model = learn.model
-        if (key := (model, setup, model.training)) not in self._built or not self._built[key][0].is_unchanged():
-            outline, flow = self._flows.get(model.training, (None, None))
-            if outline != (outline := _outline(model)) and (flow := trace_flow(model, learn.xb, {}, device_of(model))):
-                self._flows[model.training] = outline, flow
-            links = [each for module in model.modules() for each in (children_of(module), *backward_hooks(module))]
-            self._built[key] = IdentityCheck(links), half_forwards(model, setup, flow or Flow.guessed(model))
-        return self._built[key][1]
+        key = learn.model, learn.model.training, setup, self.narrows
+        if key not in self._built or not self._built[key].is_current():
+            flow = self._flow(learn.model, learn.xb)
+            self._built[key] = _Forwards(learn.model, setup, flow if self.narrows else flow.as_autocast(learn.model))
+        return self._built[key].replacements
+
+    def _flow(self, model: nn.Module, inputs: tuple) -> Flow:
+        traced, flow = self._flows.get(model.training, (None, None))
+        if traced != (outline := _outline(model)) and (flow := trace_flow(model, inputs, {}, device_of(model))):
+            self._flows[model.training] = outline, flow
+        return flow or Flow.guessed(model)
 
 
 class HalfBatch(Strategy):
@@ -115,9 +132,15 @@ class HalfBatch(Strategy):
     def remedy_for(self, error: Exception) -> Remedy | None:
         if isinstance(error, Overflow):
             return partial(setattr, self, "_in_half", error.curable)  # If so, by the smaller scale
-        if self._in_half and (setup := fallback(self._setup, error)):
+        if not self._in_half:
+            return None
+        if setup := fallback(self._setup, error):
             return partial(self._fall_back, setup, type(error).__name__)
-        return partial(setattr, self, "_in_half", False) if self._in_half and is_about_dtypes(error) else None
+        if not is_about_dtypes(error):
+            return None
+        if self._state.narrows:  # First what plain autocast would do
+            return partial(setattr, self._state, "narrows", False)
+        return partial(setattr, self, "_in_half", False)
 
     def _fall_back(self, setup: Setup, cause: str) -> None:
         if setup.compiled < self._setup.compiled:
@@ -129,4 +152,4 @@ class HalfBatch(Strategy):
         self._done = True
         self._state.dropped.refill()
         if self._setup.dtype is not torch.float32 and (self._in_half or not has_overflowed(self._learn.pred)):
-            self._state.fp32_batches.note(needed_fp32=not self._in_half)
+            self._state.fp32_batches.note(not self._in_half, self._learn.training)

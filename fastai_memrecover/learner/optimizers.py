@@ -7,7 +7,7 @@ __all__ = ['parameter_groups', 'optimized_weights', 'optimizer_state', 'clear_st
            'is_plain', 'step_functions', 'progress_of_step', 'zero_grad_replaced']
 
 # %% ../../nbs/learner/optimizers.ipynb #fbc180f6
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from traceback import walk_tb
@@ -64,11 +64,15 @@ def state_to_come(opt: Any) -> int:
     return total
 
 
-class Hyperparameters:
-    "The hyperparameters of `opt`, as they are now."
+_TORCH_NAMES = {"mom": ("momentum", "betas"), "sqr_mom": ("alpha", "betas"), "wd": ("weight_decay",)}
 
-    def __init__(self, opt: Any) -> None:
-        self._groups = [{k: v for k, v in hypers.items() if k != "params"} for _, hypers in parameter_groups(opt)]
+
+class Hyperparameters:
+    "Some hyperparameters of `opt`, as they are now. A group's other entries may be state, such as a count of steps."
+
+    def __init__(self, opt: Any, names: Iterable[str]) -> None:
+        keys = {key for name in names for key in (name, *_TORCH_NAMES.get(name, ()))}
+        self._groups = [{key: hypers[key] for key in keys & hypers.keys()} for _, hypers in parameter_groups(opt)]
 
     def restore(self, opt: Any) -> None:
         "Give them back to `opt`. A group that was added since keeps its own."

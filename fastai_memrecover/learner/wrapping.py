@@ -54,8 +54,9 @@ class _Wrapper:
         __tracebackhide__ = True
         if (owner := _acting(self.peers, self.method, self.learn)) is None:
             return self.inner(*args, **kwargs)
-        if self.collaborator:
-            owner = owner.collaborators[self.collaborator]
+        if self.collaborator:  # Always the same one, whichever callback is switched on
+            self.peers[0].__dict__["learn"] = self.learn
+            owner = self.peers[0].collaborators[self.collaborator]
         return getattr(owner, self.method)(self.inner, *args, **kwargs)
 
     @property

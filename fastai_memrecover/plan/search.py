@@ -20,7 +20,7 @@ from ..core.patching import HookKey, hooks_that_raised
 from ..execute.recompute import NotRepeatable
 from .catalog import Plan
 from .planner import Planner, kind_of_work
-from .retry import Remedy, Strategy
+from .retry import Remedy, StartAgain, Strategy
 from ..snapshot.snapshot import Snapshot
 
 # %% ../../nbs/plan/search.ipynb #5781630c
@@ -30,10 +30,6 @@ _UNCERTAIN_RETRIES = 4  # After errors that may not be about memory, while plann
 
 class NothingFits(Exception):
     "Every plan has failed. Its cause is the first error."
-
-
-class _DryRunDone(Exception):
-    "The planner has run the model, so the attempt starts again from the snapshot."
 
 
 class PlanSearch(Strategy):
@@ -71,7 +67,7 @@ class PlanSearch(Strategy):
 
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
-        self._snapshot = snapshot
+        self._snapshot, self._started = snapshot, False
         with self._follow_best_plan(snapshot) if self._planners or self.failures else nullcontext():
             self._started = True
             yield
@@ -90,7 +86,7 @@ class PlanSearch(Strategy):
             raise NothingFits from self._first_error
         plan = planner.choose(self.model, self.inputs, self.room(snapshot), self.exact)
         if planner.take_ran_model():
-            raise _DryRunDone
+            raise StartAgain
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
             self._uncertain += 1
             if self._uncertain >= _UNCERTAIN_RETRIES:
@@ -107,18 +103,14 @@ class PlanSearch(Strategy):
         started, self._started = self._started, False
         if self._first_error and "backward through the graph a second time" in str(error):
             raise error from self._first_error  # That pass used up a part which is not made again
-        if isinstance(error, _DryRunDone):
-            return lambda: None
         if isinstance(error, NothingFits):
             for kind in [kind for kind, planner in self._planners.items() if planner is self.planner]:
                 del self._planners[kind]  # The next fit starts afresh
             return self.last_resort(error)
         if not (isinstance(error, NotRepeatable) or may_be_out_of_memory(error, self.device)):
             return None
-        if self._snapshot is None and self._uncertain > _UNCERTAIN_RETRIES:  # Not even that fits
+        if self._uncertain > _UNCERTAIN_RETRIES:  # Not even the preparations for an attempt fit
             return None
-        if self._snapshot:
-            self._snapshot.user_lists.excuse(error)
         if isinstance(error, NotRepeatable) and self.planner:
             self.planner.not_repeatable(error.label)
             return partial(setattr, self, "plan", _AS_USUAL)  # Or it would get the last chances

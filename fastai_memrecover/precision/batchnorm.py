@@ -122,8 +122,8 @@ def fast_forward(
     modes = function_modes() if has_torch_function((input,)) else []
     folding = modes.pop() if modes and type(modes[-1]) is Folding else None
     # Another mode or a subclass may be waiting for `F.batch_norm`, and torch's own has the errors for a wrong shape.
-    usual = not modes and _only_keeps_its_type(input) and norm.training and norm.momentum is not None
-    if not (usual and input.ndim == 4 and input.size(0) > 1):
+    usual = norm.training and norm.track_running_stats and norm.momentum is not None
+    if modes or not (usual and _only_keeps_its_type(input) and input.ndim == 4 and input.size(0) > 1):
         return nn.BatchNorm2d.forward(norm, input)
     with torch_functions_off():  # `folding` has seen `input`, and need not see the rest
         result = _normalise(norm, input, folding if rectified and type(input) is Tensor else None)

@@ -77,10 +77,11 @@ class _FrozenProduct(torch.autograd.Function):
 def frozen_linear(layer: Any, input: Tensor) -> Tensor:
     "A linear layer that casts its weight again in the backward pass, where autocast would keep the first cast."
     weight, bias, dtype = layer.weight, layer.bias, _autocast_dtype(input)
-    if dtype is None or weight.requires_grad or (bias is not None and bias.requires_grad):
+    trained = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if dtype is None or trained or input.layout is not torch.strided:
         return F.linear(input, weight, bias)
     rows = input.to(dtype).reshape(-1, layer.in_features)  # Else the function returns a view, which is read-only
-    return _FrozenProduct.apply(rows, weight, bias).view(*input.shape[:-1], -1)
+    return _FrozenProduct.apply(rows, weight, bias).view(*input.shape[:-1], layer.out_features)
 
 
 def channels_last_convolution(layer: Any, input: Tensor) -> Tensor:

@@ -37,6 +37,10 @@ class Flow(NamedTuple):
         "Without running `model`: the layer that was defined last is usually the one that runs last."
         return cls([name for name, module in model.named_modules() if is_layer(module)][-1:])
 
+    def as_autocast(self, model: nn.Module) -> "Flow":
+        "With only the RNNs narrowed, which would otherwise compute in fp32."
+        return self._replace(narrowed=[n for n in self.narrowed if isinstance(model.get_submodule(n), nn.RNNBase)])
+
 
 class _Tags(WeakKeyDictionary):
     "A set of tags for each storage."
@@ -94,6 +98,10 @@ class _Tracer(DryRun):
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self._calls.append((name, last_layers := self._last_layers.of((args, kwargs))))
+        # A loose weight that is handed down would not be cast when this module is recomputed on its own.
+        self._exact |= self._narrowers.of(
+            [each for each in tensors_in((args, kwargs)) if not self._last_layers.of(each)]
+        )
         if can_be_narrowed(module):
             self._narrowers.give([*module.parameters(recurse=False)], [name])
         self._stack.append(name)

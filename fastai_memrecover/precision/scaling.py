@@ -27,7 +27,8 @@ class Overflow(Exception):
 def has_overflowed(prediction: Any) -> bool:
     "Whether `prediction` holds a NaN or an infinity. A negative one does not count, since masks use it."
     # A maximum shows a NaN too, and needs no memory.
-    return not all(tensor.amax() < torch.inf for tensor in tensors_in(prediction) if tensor.numel())
+    dense = (each for each in tensors_in(prediction) if each.is_floating_point() and each.layout is torch.strided)
+    return not all(tensor.amax() < torch.inf for tensor in dense if tensor.numel())
 
 
 class Fp32Batches:
@@ -43,9 +44,12 @@ class Fp32Batches:
         "Whether so many batches in a row have needed fp32 that the next will too."
         return self._in_a_row >= self.PATIENCE
 
-    def note(self, needed_fp32: bool) -> None:
-        "Learn how a batch was finished."
-        self._in_a_row, self._has_worked = self._in_a_row + 1 if needed_fp32 else 0, self._has_worked or not needed_fp32
+    def note(self, needed_fp32: bool, training: bool) -> None:
+        "Learn how a batch was finished. Validation alone does not overrule a training that works."
+        if not needed_fp32:
+            self._in_a_row, self._has_worked = 0, True
+        elif training or not self._has_worked:
+            self._in_a_row += 1
 
     def new_fit(self) -> None:
         "If half precision has ever worked, the weights were at fault, as late in `lr_find`. They may have changed."

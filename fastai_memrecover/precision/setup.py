@@ -54,7 +54,7 @@ def fallback(setup: Setup, error: Exception) -> Setup | None:
 
 def is_about_dtypes(error: Exception) -> bool:
     "Whether torch has refused a mix of dtypes that autocast does not cover."
-    return isinstance(error, RuntimeError) and bool(re.search("[Ff]loat16|Half(?!Precision)", str(error)))
+    return isinstance(error, RuntimeError) and bool(re.search("dtype|[Ff]loat16|Half(?!Precision)", str(error)))
 
 # %% ../../nbs/precision/setup.ipynb #3df0524a
 _LARGE = 2**17  # Weights in a layer, from which a second cast takes little time beside the layer's own

@@ -10,6 +10,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,22 +43,30 @@ def _equal(part: Tensor, saved: Tensor) -> bool:
 
 
 class OffDeviceCopy:
-    "The values that `tensors` have now. Raises an `OSError` or a `RuntimeError` if there is no room for them."
+    "The values that `tensors` have now."
 
     def __init__(self, tensors: Mapping[Any, Tensor]) -> None:
         dense = [tensor for tensor in tensors.values() if tensor.layout is torch.strided]
         in_the_way = sum(tensor.nbytes for tensor in dense if backend_of(tensor.device).shares_host_memory)
         self._file: Any = None
         if in_the_way > _SMALL:
-            self._file = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._file.close)
-        self._saved = {key: (each.shape, [*map(self._save, _parts(each))]) for key, each in tensors.items()}
+            with suppress(OSError):  # If the disk is full, memory will have to do
+                self._file = tempfile.TemporaryFile()  # noqa: SIM115
+                weakref.finalize(self, self._file.raw.close)
+                self._saved = self._save_all(tensors)
+                return
+        self._file = None
+        self._saved = self._save_all(tensors)
+
+    def _save_all(self, tensors: Mapping[Any, Tensor]) -> dict[Any, tuple[torch.Size, list[Callable[[], Tensor]]]]:
+        return {key: (tensor.shape, [*map(self._save, _parts(tensor))]) for key, tensor in tensors.items()}
 
     def _save(self, part: Tensor) -> Callable[[], Tensor]:
         if self._file is None or part.layout is not torch.strided:
             return part.to("cpu", copy=True).detach
         start = self._file.seek(0, os.SEEK_END)
         self._file.write(_bytes(part.cpu().contiguous()))
+        self._file.flush()
         return partial(self._load, self._file, start, part.shape, part.dtype)
 
     @staticmethod

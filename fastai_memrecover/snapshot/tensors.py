@@ -30,7 +30,7 @@ class TensorBackup:
         self._versions = self._versions_now()
         pairs = zip(tensors, self._versions, strict=True)
         if at_risk := [key for key, version in pairs if version is None or written.get(key, True)]:
-            with suppress(RuntimeError, MemoryError, OSError):  # A precaution must not be what stops the fit
+            with suppress(RuntimeError, MemoryError):  # A precaution must not be what stops the fit
                 self._backup, self._copied = OffDeviceCopy({key: tensors[key] for key in at_risk}), at_risk
 
     def _versions_now(self) -> list[int | None]:

@@ -107,6 +107,8 @@ def backing_off(case, model, prepare):
 def again(set_up, case, model):
     "The second of two runs, when cuDNN has built its kernels for the shapes."
     first = set_up(case, model)
+    if "sharing BatchNorm" in first.how:  # It takes minutes, beside which building kernels is nothing
+        return first
     failures.clear()
     gc.collect()
     torch.cuda.empty_cache()

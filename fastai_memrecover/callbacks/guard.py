@@ -85,6 +85,8 @@ class Guard(Collaborator):
                 raise
         if name == "fit":
             failure_signs.expect_memory()
+        elif name == "validate":  # Inside an open autocast block, torch 2.10 would train on casts without gradients
+            torch.clear_autocast_cache()
 
     def around_event(self, fire: Callable, name: str) -> None:
         "Catch what leaves a validation."

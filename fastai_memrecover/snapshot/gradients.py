@@ -99,14 +99,15 @@ class Gradients:
 
     @property
     def has_copies_on_device(self) -> bool:
-        "Whether `move_copies_away` would make room."
-        return bool(self._copies)
+        "Whether `move_copies_away` may yet make room."
+        return bool(self._copies) and not self._record.cramped
 
     def move_copies_away(self) -> None:
         "Make room, now and in later batches."
         self._record.cramped = True
         if self._copies:
-            self._backup, self._copies = OffDeviceCopy(self._copies), {}
+            with suppress(RuntimeError):  # On a CPU, even that takes a little room
+                self._backup, self._copies = OffDeviceCopy(self._copies), {}
 
     def commit(self) -> None:
         "Free the copies, and give back the zeros that were dropped."

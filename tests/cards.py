@@ -1,6 +1,8 @@
 """Ways to run out of memory on a CPU, inside the test process."""
 
+import threading
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -19,7 +21,25 @@ def out_of_memory():
     return torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
 
-class Card(TorchDispatchMode):
+class Outside:
+    "What it notes outlasts a failed attempt, since a snapshot takes an object with a lock for another thread's too."
+
+    def __init__(self):
+        super().__init__()
+        self._lock = threading.Lock()
+
+
+class Log(Outside):
+    def __init__(self):
+        super().__init__()
+        self.entries = []
+
+    def __call__(self, entry=None):
+        self.entries.append(entry)
+        return entry
+
+
+class Card(Outside, TorchDispatchMode):
     "Counts the tensors made while it is active, and fails like an allocator when they pass `limit` bytes."
 
     def __init__(self, limit=2**40):
@@ -52,6 +72,19 @@ class Card(TorchDispatchMode):
     def installed(self):
         with mock.patch("fastai_memrecover.core.backends._host_room", lambda: self.limit - self.used), self:
             yield self
+
+
+class Operations(TorchDispatchMode):
+    "Counts the operations in its block by name."
+
+    def __enter__(self):
+        super().__enter__()
+        self.counts = Counter()
+        return self.counts
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.counts[func.overloadpacket.__name__] += 1
+        return func(*args, **(kwargs or {}))
 
 
 class Cramped(nn.Module):

@@ -74,7 +74,7 @@ class OOMBackoff(WrappingCallback):
     def _transform(self, steps: BatchTransforms, index: int, batch: Any) -> Any:
         device, cache = steps.device or torch.device("cpu"), self._transform_caches[self.learn.training]
         backoff = Backoff(self, self._state, steps, (batch,), device, (f"{self._phase()} transforms", index))
-        return Retry([backoff], partial(Snapshot, [], None, batch, device, cache), device).run(partial(steps, batch))
+        return Retry([backoff], partial(Snapshot, None, None, batch, device, cache), device).run(partial(steps, batch))
 
     def around_set_device(self, move: Callable, batch: Any) -> Any:
         "Move a batch that the loader left on the host."

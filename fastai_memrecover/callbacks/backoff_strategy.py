@@ -9,6 +9,7 @@ __all__ = ['BackoffState', 'Backoff']
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from ..core.errors import Failure, classify
 from ..core.trees import tensors_in
 from ..execute.loss import LossInPieces, LossPlan
 from ..execute.offload import waiting_on_host
-from ..execute.recompute import NotRepeatable
+from ..execute.regions import Unsuitable
 from ..learner.optimizers import state_to_come, zero_grad_replaced
 from ..learner.output import say
 from ..learner.placing import make_room
@@ -95,11 +96,14 @@ class Backoff(PlanSearch):
     def backward(self, run: Callable[[], None]) -> None:
         __tracebackhide__ = True
         if self._loss and not self._loss.is_followed:
-            raise NotRepeatable(LossPlan.CHUNKED_GRADIENT)
+            raise Unsuitable(LossPlan.CHUNKED_GRADIENT)
         self._loss_scope.close()
-        self.before_backward()
         from_host = self.plan.loss is LossPlan.FROM_HOST and bool(tensors_in(self._learn.pred))
-        with waiting_on_host(vars(self._learn), "pred") if from_host else nullcontext():
+        super().backward(partial(self._with_prediction_on_host, run) if from_host else run)
+
+    def _with_prediction_on_host(self, run: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        with waiting_on_host(vars(self._learn), "pred"):
             run()
 
     def last_resort(self, verdict: NothingFits) -> Remedy | None:
@@ -113,6 +117,7 @@ class Backoff(PlanSearch):
         raise torch.OutOfMemoryError(nothing_fits(self._phase, self._batch, self)) from first
 
     def succeeded(self) -> None:
+        self._loss_scope.close()
         super().succeeded()
         self._cap.close()  # What follows cannot be attempted again, so it is better slow than stopped
         if self._state.announcer.is_news(self._phase, plan := self.plan, self.inputs, self.failures):

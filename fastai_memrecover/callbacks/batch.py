@@ -43,7 +43,8 @@ class BatchRunner(Collaborator):
         # 3. Take one snapshot, and make attempts until one succeeds. After each that fails, the snapshot is restored
         #    and a strategy's remedy applied. An attempt is fastai's own batch, inside every strategy's `applied`:
         #      forward -> `after_forward` -> loss -> `backward` -> `commit` -> the optimizer's step, never repeated
-        self._retry = Retry(strategies, partial(batch_snapshot, learn, device, self._cache), device, self._check)
+        snapshot = partial(batch_snapshot, learn, device, self._cache, any(each.compiles for each in strategies))
+        self._retry = Retry(strategies, snapshot, device, self._check)
         try:
             self._retry.run(forward_loss_backward_step)
         finally:
@@ -56,8 +57,7 @@ class BatchRunner(Collaborator):
         "Act before any callback gets the prediction or the gradients."
         __tracebackhide__ = True
         if self._retry and name == "after_pred":
-            for strategy in self._retry.strategies:
-                strategy.after_forward()
+            self._retry.after_forward()
         elif self._retry and name == "after_backward":
             self._retry.commit()
         fire(name)
@@ -66,9 +66,7 @@ class BatchRunner(Collaborator):
         "Run the backward pass inside each strategy's part in it."
         __tracebackhide__ = True
         self._hooks_may_step = any(map(accumulation_hooks, optimized_weights(self.learn.opt)))
-        for strategy in reversed(self._retry.strategies if self._retry else ()):
-            backward = partial(strategy.backward, backward)
-        backward()
+        self._retry.backward(backward) if self._retry else backward()
 
     def _check(self, error: Exception) -> None:
         "Raise if a batch that failed with `error` must not be attempted again, whatever the remedy."
@@ -87,4 +85,4 @@ class BatchRunner(Collaborator):
         try:
             run()
         finally:
-            self._cache.model_index = None
+            self._cache.forget_objects()

@@ -27,8 +27,8 @@ from ..precision.flow import Flow, trace_flow
 from ..precision.scaling import Fp32Batches, LossScale, Overflow, has_overflowed
 from ..precision.setup import Setup, fallback, half_forwards, is_about_dtypes
 from ..snapshot.gradients import DroppedZeros
-from ..snapshot.modules import IdentityCheck
 from ..snapshot.snapshot import Snapshot
+from ..snapshot.state_index import IdentityCheck
 
 # %% ../../nbs/callbacks/half_strategy.ipynb #9e544277
 def _outline(model: nn.Module) -> tuple:
@@ -89,7 +89,7 @@ class HalfBatch(Strategy):
     def __init__(self, learn: Learner, state: HalfState, setup: Setup, use: Callable[[Setup], None]) -> None:
         self._learn, self._state, self._setup, self._use = learn, state, setup, use
         self._first_node, self._forward_scope, self._done = next_node_number(), ExitStack(), False
-        self._in_half = setup.dtype is not torch.float32
+        self._in_half, self.compiles = setup.dtype is not torch.float32, setup.compiled
 
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:

@@ -15,7 +15,7 @@ from ..core.device import MIB
 from ..core.trees import tensors_in
 from ..diagnose.report import who_holds
 from ..measure.profile import input_size
-from ..plan.catalog import Effect, Plan
+from ..plan.plans import Effect, Plan
 from ..plan.search import PlanSearch
 
 # %% ../../nbs/callbacks/messages.ipynb #f8030623

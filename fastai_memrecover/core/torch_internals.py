@@ -4,10 +4,12 @@
 
 # %% auto #0
 __all__ = ['NormBase', 'ConvBase', 'own_parameters', 'own_buffers', 'children_of', 'forward_hooks', 'backward_hooks',
-           'version_of', 'accumulation_hooks', 'schema_of', 'foreach_add_', 'foreach_mul_', 'foreach_copy_',
-           'foreach_zero_', 'foreach_norm', 'fused_adam_', 'fused_adamw_', 'check_and_unscale_', 'subclasses_off',
-           'torch_functions_off', 'torch_functions_on', 'no_torch_function', 'make_wrapper_subclass', 'convolve',
-           'stored_values', 'function_modes', 'DispatchMode', 'next_node_number', 'node_number', 'backward_keeps_graph',
+           'version_of', 'accumulation_hooks', 'schema_of', 'storage_address', 'foreach_add_', 'foreach_mul_',
+           'foreach_copy_', 'foreach_zero_', 'foreach_norm', 'fused_adam_', 'fused_adamw_', 'fused_dropout',
+           'check_and_unscale_', 'subclasses_off', 'torch_functions_off', 'dispatch_modes_off', 'autocast_off',
+           'no_torch_function', 'make_wrapper_subclass', 'backward_pass_now', 'base_of', 'is_compiled', 'convolve',
+           'stored_values', 'PassiveMode', 'function_modes', 'DispatchMode', 'saved_tensors_hooks_now',
+           'in_custom_function', 'custom_function_of', 'next_node_number', 'node_number', 'backward_keeps_graph',
            'call_after_backward', 'cpu_has_bf16', 'allocator_settings', 'configure_allocator', 'free_pinned_memory',
            'free_cublas_workspaces', 'stop_workers']
 
@@ -20,9 +22,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
-from torch.overrides import _get_current_function_mode_stack
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 # %% ../../nbs/core/torch_internals.ipynb #d5908e9b
 NormBase, ConvBase = _NormBase, _ConvNd
@@ -33,6 +35,17 @@ backward_hooks = attrgetter("_backward_pre_hooks", "_backward_hooks")
 version_of = attrgetter("_version")  # How often a tensor has been changed in place
 accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
 schema_of = attrgetter("_schema")  # Of an operation
+storage_address = vars(torch._C)["_storage_id"]  # Tells a tensor's storage from every other that is alive
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    "The tensor that `tensor` is a view of, or itself."
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_compiled(module: nn.Module) -> bool:
+    "Whether `torch.compile` has been applied to `module` or to its `forward`."
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
 def convolve(layer: nn.Conv2d, input: Tensor, weight: Tensor) -> Tensor:
@@ -49,25 +62,69 @@ def stored_values(tensor: Tensor) -> Tensor:
 foreach_add_, foreach_mul_, foreach_copy_ = torch._foreach_add_, torch._foreach_mul_, torch._foreach_copy_
 foreach_zero_, foreach_norm = torch._foreach_zero_, torch._foreach_norm
 fused_adam_, fused_adamw_ = torch._fused_adam_, torch._fused_adamw_
+fused_dropout = torch._fused_dropout  # The kernel of `native_dropout` on a GPU, which by this name takes a generator
 check_and_unscale_ = torch._amp_foreach_non_finite_check_and_unscale_
 
 # %% ../../nbs/core/torch_internals.ipynb #03d644c1
 subclasses_off, torch_functions_off = torch._C.DisableTorchFunctionSubclass, torch._C.DisableTorchFunction
-torch_functions_on = torch._C._EnableTorchFunction
+dispatch_modes_off = torch._C._DisableTorchDispatch
+autocast_off = torch._C._DisableAutocast
 no_torch_function, make_wrapper_subclass = torch._C._disabled_torch_function_impl, Tensor._make_wrapper_subclass
 
 
+class PassiveMode(TorchFunctionMode):
+    "A function mode that changes no call, so that code need not take its slow path for it."
+
+
 def function_modes() -> list[Any]:
-    "The active `TorchFunctionMode`s from the outside in, apart from that of a default device."
-    return [mode for mode in _get_current_function_mode_stack() if type(mode) is not DeviceContext]
+    "The active `TorchFunctionMode`s from the outside in, apart from passive ones and that of a default device."
+    return [mode for mode in _get_current_function_mode_stack() if not isinstance(mode, (DeviceContext, PassiveMode))]
 
 
 class DispatchMode(TorchDispatchMode):
-    "A `TorchDispatchMode` that does not import the compiler, which takes seconds and memory."
+    """A `TorchDispatchMode` that leaves the compiler alone, and may end before a mode that began later.
+
+    torch's own imports the compiler, which takes seconds, and sets global flags, which two threads leave set for good.
+    """
+
+    supports_higher_order_operators = True
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __enter__(self) -> Any:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        above = []
+        while (mode := _pop_mode()) is not self:
+            above.append(mode)
+        for mode in reversed(above):
+            _push_mode(mode)
+
+
+def saved_tensors_hooks_now() -> tuple[Callable, Callable] | None:
+    "The innermost pair of hooks for saved tensors."
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def in_custom_function() -> bool:
+    "Whether the `forward` of a `torch.autograd.Function` is running."
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def custom_function_of(node: Any) -> type | None:
+    "The `torch.autograd.Function` that made `node`, if one did."
+    return getattr(node, "_forward_cls", None)
+
+
+backward_pass_now = torch._C._current_graph_task_id  # A number for the running one, or -1
 
 
 def next_node_number() -> int:

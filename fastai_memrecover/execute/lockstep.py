@@ -17,9 +17,8 @@ from torch import Tensor
 
 from ..core.patching import muted
 from .batchnorm import BatchNormCall, BatchNormReplaced, normalise_each_item
-from .recompute import Block, NotRepeatable
+from .regions import Block, Region, Unsuitable
 from .split import Layout, run_in_pieces
-from ..snapshot.modules import ModuleState
 from ..snapshot.rng import RngState
 
 # %% ../../nbs/execute/lockstep.ipynb #db7fd123
@@ -71,7 +70,7 @@ def _moments(
     call = _next_batchnorm(partial(_run, block, known, *args, **kwargs))
     reached.add(call and (id(call.running_mean), id(call.weight), call.input.size(1), call.input.numel() > 0))
     if len(reached) > 1:  # The pieces have taken different paths
-        raise NotRepeatable(block.label)
+        raise Unsuitable(block.span)
     if call is None:
         return torch.empty(0)
     x = call.input.as_subclass(Tensor)
@@ -88,36 +87,39 @@ def _pooled(moments: Tensor) -> _Statistics:
 # %% ../../nbs/execute/lockstep.ipynb #c1c0c42b
 def run_in_lockstep(
     block: Block,
-    recompute: Callable[..., Any],  # Runs the block that it is given on one piece
+    run_piece: Callable[..., Any],  # Runs the block that it is given on one piece
+    keep: Callable[[Tensor], None],  # Is told of the statistics, which must not be made again
     layout: Layout,
-    pieces: int,
-    /,
-    *args: Any,
-    **kwargs: Any,
+    region: Region,
+    args: tuple,
+    kwargs: dict,
 ) -> Any:
     "As `run_in_pieces`, with every BatchNorm normalising over the whole batch."
-    before, draws, known = ModuleState(block.modules.values()), list[RngState](), tuple[_Statistics, ...]()
+    before, draws, known = block.state(), list[RngState](), tuple[_Statistics, ...]()
 
     def one_pass(function: Callable, layout: Layout) -> Any:
         "Every piece starts from the same running statistics, and makes the same update to them."
         part, starts = replace(block, run=partial(function, block, known)), iter(draws)
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            next(starts).restore()  # A piece must draw the same numbers in every pass
-            return recompute(part, *args, **kwargs)
+            if start := next(starts, None):  # A piece must draw the same numbers in every pass
+                start.restore()
+            return run_piece(part, *args, **kwargs)
 
         before.restore()
-        return run_in_pieces(block, [run] * pieces, layout, *args, **kwargs)
+        return run_in_pieces(block, [run] * region.pieces, layout, *args, **kwargs)
 
     def note_rng_state(*args: Any, **kwargs: Any) -> Any:
-        block.reset_cudnn_rng()
-        draws.append(RngState(block.device))
+        draws.append(start := RngState(block.device))
+        start.restore()  # This starts cuDNN's own stream afresh, as each later pass will
         with BatchNormReplaced(normalise_each_item):
             return block.run(*args, **kwargs)
 
     with block.observed_by(muted):
-        with torch.no_grad():
-            run_in_pieces(block, [note_rng_state] * pieces, layout, *args, **kwargs)
+        if layout.random:
+            with torch.no_grad():
+                run_in_pieces(block, [note_rng_state] * region.pieces, layout, *args, **kwargs)
         while (moments := one_pass(partial(_moments, set()), layout._replace(outputs=(0,)))).numel():
+            keep(moments)
             known = (*known, _pooled(moments))
     return one_pass(_run, layout)

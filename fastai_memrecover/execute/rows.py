@@ -13,7 +13,6 @@ import torch
 from torch import nn
 
 from ..core.trees import map_tensors, tensors_in, with_tensors
-from ..snapshot.modules import helper_attributes
 
 # %% ../../nbs/execute/rows.ipynb #6e7f54bd
 Axes = tuple[int | None, ...]  # For each tensor in a tree, the axis along which its items lie, if it has one
@@ -30,14 +29,22 @@ def join(pieces: Sequence[Any], axes: Axes) -> Any:
     joined = [parts[0] if axis is None else torch.cat(parts, axis) for parts, axis in zip(columns, axes, strict=True)]
     return with_tensors(pieces[0], joined)
 
-# %% ../../nbs/execute/rows.ipynb #75892a16
+# %% ../../nbs/execute/rows.ipynb #c02262d9
+def _helper_attributes(value: Any) -> dict[str, Any] | None:
+    "The attributes of `value`, if it is a plain object that a module could keep rows in."
+    attributes = (
+        None if callable(value) or isinstance(value, (torch.Tensor, dict)) else getattr(value, "__dict__", None)
+    )
+    return attributes if type(attributes) is dict else None
+
+
 def attributes_of(modules: Mapping[str, nn.Module]) -> dict[tuple[str, ...], Any]:
     "The attributes of `modules` and of their helper objects, by path. Containers of tensors are copied."
 
     def walk() -> Iterator[tuple[tuple[str, ...], Any]]:
         for name, module in modules.items():
             for attribute, value in vars(module).items():
-                if (helper := helper_attributes(value)) is not None:
+                if (helper := _helper_attributes(value)) is not None:
                     yield from (((name, attribute, key), inner) for key, inner in helper.items())
                 elif attribute not in ("_parameters", "_buffers"):
                     yield (name, attribute), value

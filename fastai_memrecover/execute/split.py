@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.interrupts import deliver_interrupt
 from ..core.patching import HookKey
 from ..core.trees import map_tensors, tensors_in, with_tensors
-from .recompute import Block
+from .regions import Block
 from .rows import Axes, RowState, axes_of_size, join
 
 # %% ../../nbs/execute/split.ipynb #46b26535
@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     outputs: Axes
     state: tuple[RowState, ...] = ()
     smallest: int = 1  # The fewest items that it takes at once
+    random: bool = False  # Does it draw random numbers?
 
 
 class _Observers:
@@ -79,12 +80,12 @@ def run_in_pieces(
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]
     observers, outputs, states = _Observers(sizes), list[Any](), list[list]()
     with block.observed_by(observers.collect):
-        before = block.forward_state()
+        before = block.state()
         pieces = zip(runs[-len(sizes) :], zip(*columns, strict=True), sizes, accumulate(sizes), strict=True)
         for run, piece, size, stop in pieces:
             deliver_interrupt()
             if outputs:
-                before.restore_modules()
+                before.restore()
             for state in layout.state:
                 state.narrow(modules, stop - size, stop, counted=not all(each.axes for each in layout.state))
             piece_args, piece_kwargs = with_tensors((args, kwargs), piece)

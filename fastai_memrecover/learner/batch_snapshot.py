@@ -5,21 +5,20 @@
 # %% auto #0
 __all__ = ['batch_snapshot']
 
-# %% ../../nbs/learner/batch_snapshot.ipynb #bc948513
+# %% ../../nbs/learner/batch_snapshot.ipynb #87a4b9d7
 from collections.abc import Iterable
-from types import FunctionType
+from functools import cache
+from typing import Any
 
 import torch
 from fastai.callback.hook import Hook
 from fastai.learner import Learner
-from fastai.losses import BaseLoss
 from torch import nn
 
 from ..core.torch_internals import next_node_number
 from .optimizers import optimized_weights
-from .repair import drop_graph, loss_modules, original_loss
-from ..snapshot.modules import ModuleState
-from ..snapshot.snapshot import Part, Snapshot, SnapshotCache
+from .repair import drop_graph, original_loss
+from ..snapshot.snapshot import Snapshot, SnapshotCache
 
 # %% ../../nbs/learner/batch_snapshot.ipynb #0d2b3838
 def _drop_skip_connections(modules: Iterable[nn.Module]) -> None:
@@ -40,10 +39,24 @@ class _BeforePass:
         drop_graph(self._learn, since=self._first_node)
 
 
-def batch_snapshot(learn: Learner, device: torch.device, cache: SnapshotCache) -> Snapshot:
-    "A snapshot for the batch that `learn` is about to run. The state of its loss function is covered too."
+_REPEATED = {"after_pred", "after_loss", "before_backward", "__call__"}
+_KNOWN = "fastai.", "fastcore.", "fastai_memrecover."  # Their callbacks keep nothing that a second attempt would spoil
+
+
+@cache
+def _has_repeated_code(kind: Any) -> bool:
+    return any(_REPEATED & {*vars(base)} for base in kind.__mro__[:-1] if not base.__module__.startswith(_KNOWN))
+
+
+def batch_snapshot(learn: Learner, device: torch.device, cache: SnapshotCache, compiled: bool = False) -> Snapshot:
+    "A snapshot for the batch that `learn` is about to run, with its loss and the callbacks that a retry calls again."
     _drop_skip_connections(cache.model_index.modules if cache.model_index else learn.model.modules())
-    loss, weights = original_loss(learn), optimized_weights(learn.opt) if learn.training else None
-    keeps_state = not isinstance(loss, (nn.Module, BaseLoss, FunctionType)) and hasattr(loss, "__dict__")
-    extra: list[Part] = [_BeforePass(learn), *([ModuleState([loss])] if keeps_state else [])]
-    return Snapshot([learn.model, *loss_modules(learn)], weights, (learn.xb, learn.yb), device, cache, extra)
+    callbacks = [
+        each for each in learn.cbs if _has_repeated_code(each.__class__) or not _REPEATED.isdisjoint(vars(each))
+    ]
+    others, stops = [original_loss(learn), *callbacks], [learn, learn.dls, learn.dl, learn.opt, learn.cbs]
+    if callbacks:  # They may keep their state on the Learner
+        others.append(vars(learn))
+        stops += [learn.xb, learn.yb, *(each for each in learn.cbs if each not in callbacks)]
+    weights, batch = optimized_weights(learn.opt) if learn.training else None, (learn.xb, learn.yb)
+    return Snapshot(learn.model, weights, batch, device, cache, others, stops, [_BeforePass(learn)], compiled)

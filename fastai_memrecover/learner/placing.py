@@ -16,6 +16,7 @@ from fastai.learner import Learner
 from ..core.backends import backend_of
 from ..core.device import MIB, device_of
 from ..core.errors import may_be_out_of_memory
+from ..core.operations import storages_in
 from ..core.torch_internals import next_node_number
 from ..core.tracebacks import release
 from ..core.trees import size_of
@@ -23,7 +24,6 @@ from ..diagnose.report import who_holds
 from .freeing import cure_earlier_failures
 from .optimizers import optimizer_state
 from .repair import drop_graph, weights_of
-from ..measure.dry_run import storages_in
 
 # %% ../../nbs/learner/placing.ipynb #dd13da2c
 _WORTH_FREEING = 0.05  # As a share of the room

@@ -135,7 +135,7 @@ def detach_pass(
     modules = [module for root in (learn.model, *loss_modules(learn)) for module in root.modules()]
     holders = [*learn.cbs, original_loss(learn), *modules]
     results = SimpleNamespace(**{name: vars(learn).get(name) for name in ("pred", "loss", "loss_grad")})
-    detach_within([results, *holders, *_hooks_held_by(holders)], modules, since)
+    detach_within([results, *holders, *_hooks_held_by(holders)], modules, since, stops=[learn])
     vars(learn).update(vars(results))
 
 

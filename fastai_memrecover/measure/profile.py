@@ -5,15 +5,14 @@
 # %% auto #0
 __all__ = ['CallProfile', 'MemoryProfile', 'input_size', 'profile_model', 'extrapolated']
 
-# %% ../../nbs/measure/profile.ipynb #1d365f7b
-import math
+# %% ../../nbs/measure/profile.ipynb #2fa992fa
 import operator
-import weakref
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +21,19 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ..core.interrupts import deliver_interrupt
+from ..core.operations import arguments_of, facts_of, is_users_function, storages_in
 from ..core.patching import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
-from ..core.torch_internals import schema_of
+from fastai_memrecover.core.torch_internals import (
+    in_custom_function,
+    next_node_number,
+    node_number,
+    saved_tensors_hooks_now,
+)
 from ..core.trees import tensors_in, versions
 from ..execute.batchnorm import BatchNormCall, BatchNormReplaced
 from ..execute.chunked_gradient import comes_from_product
-from ..execute.recompute import SMALL
-from .dry_run import DryRun, arguments_of, batch_size, storages_in
+from .dry_run import DryRun, batch_size
+from .steps import Step, StepRecorder
 from ..snapshot.rng import RngState, has_private_rng
 
 # %% ../../nbs/measure/profile.ipynb #66a19f6b
@@ -39,28 +44,29 @@ class CallProfile:
     name: str
     children: list["CallProfile"] = field(default_factory=list)
     chained: bool = False  # Is it a plain `nn.Sequential`, so that consecutive children can be run as one block?
-    own: int = 0  # Made by this call, outside its children, and saved for the backward pass
+    start: int = 0  # Its first step
+    stop: int = 0
     inputs: int = 0
     outputs: int = 0
-    working: int = 0  # What its largest single operation needs at once
-    started: int = 0  # The work that the pass had done when this call began
-    repeated: int = 0  # The same when a second pass through this call could stop, or 0 if none is needed
+    live: int = 0  # The bytes of the activations that Python held when it began
     derived: bool = False  # Do its inputs need gradients?
     random: bool = False
-    batchnorm: bool = False  # Does it normalise over the batch?
+    batchnorms: int = 0  # How often it normalises over the batch
     opaque: bool = False  # Does it read numbers from the batch in Python, or alter gradients? No probe can clear that.
+    custom: bool = False  # Does it run an autograd function of the user's?
+    checkpointed: bool = False  # Did the user's own `checkpoint` call it?
     writes_input: bool = False
-    contained: bool = True  # Does it leave its weights alone, and call only its own submodules?
-
-    @cached_property
-    def saved(self) -> int:
-        "Made by this call or its children, and saved for the backward pass."
-        return self.own + sum(child.saved for child in self.children)
+    contained: bool = True  # Does it leave large tensors alone, and call only its own submodules?
 
     @cached_property
     def names(self) -> frozenset[str]:
         "The modules that this call runs, with its own."
         return frozenset([self.name]).union(*(child.names for child in self.children))
+
+    @cached_property
+    def reruns(self) -> bool:
+        "Whether the backward pass runs a part of it again."
+        return any(child.checkpointed or child.reruns for child in self.children)
 
     def walk(self) -> Iterator["CallProfile"]:
         "This call and all those inside it."
@@ -74,8 +80,8 @@ class MemoryProfile:
     "What one pass through a model showed."
 
     root: CallProfile
+    steps: list[Step]
     size: int  # The number of values in its inputs
-    fixed: int  # Saved whatever the batch size, such as weights cast to half precision
     prediction: int  # Its largest output, in at least fp32
     observers: set[HookKey]
     ends_in_product: bool = False  # Does its largest output come straight from a linear layer?
@@ -85,110 +91,80 @@ def input_size(inputs: Any) -> int:
     "The number of values in `inputs`, to which activations are taken to be proportional."
     return max(1, sum(tensor.numel() for tensor in tensors_in(inputs)))
 
-# %% ../../nbs/measure/profile.ipynb #4df015fc
-_OPERATIONS_PER_BYTE = 100  # About what a GPU computes in the time that it takes to move a byte
-
-
-def _operations(name: str, args: tuple, result: Any) -> int:
-    "The arithmetic in the kinds of operation where it matters. torch's own counter takes 0.2 s to import."
-    if name == "convolution":
-        return 2 * result.numel() * math.prod(args[1].shape[1:])
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
-        return 2 * result.numel() * args[-1].size(-2)
-    return 4 * args[0].numel() * args[1].size(-2) if name.startswith("_scaled_dot_product") else 0
+# %% ../../nbs/measure/profile.ipynb #8588a770
+def _never_unpacked(packed: None) -> Tensor:
+    raise RuntimeError("A backward pass reached the graph of a pass that OOMBackoff ran only to measure the model.")
 
 
 class _Profiler(DryRun):
     def __init__(self, model: nn.Module, device: torch.device, inputs: Any) -> None:
         super().__init__(model, device)
-        self._modules = dict(model.named_modules())
-        self.stack, self.fixed, self.acting = [CallProfile("")], 0, set[HookKey]()
-        self._makers: WeakKeyDictionary[Any, CallProfile] = (
-            WeakKeyDictionary()
-        )  # Of the storages not yet counted as saved
-        # The storages that grow with the batch, those computed from its values, and casts
-        self._from_batch, self._from_values = WeakSet(storages_in(inputs)), WeakSet(storages_in(inputs))
-        self._casts, self._grouped = WeakSet[Any](), WeakSet[Any]()  # The latter are split along their first axis
+        self._modules, self.recorder = dict(model.named_modules()), StepRecorder(inputs)
+        self.stack, self.acting = [CallProfile("")], set[HookKey]()
+        # The storages that are computed from the batch's values, and those that are split along their first axis
+        self._from_values, self._grouped = WeakSet(storages_in(inputs)), WeakSet[Any]()
         self._in_hook, self._training, self._items = False, torch.is_grad_enabled(), batch_size(inputs)
-        self._work, self._saves = 0, list[tuple[int, int, weakref.ref]]()  # When each tensor was saved, and its size
-
-    def _bytes(self, storages: set) -> int:
-        return sum(storage.nbytes() for storage in storages if storage in self._from_batch)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = super().__torch_dispatch__(func, types, args, kwargs)
-        taken, given = storages_in((args, kwargs)), storages_in(result)
-        call, read, made = self.stack[-1], self._bytes(taken), given - taken
-        self._makers.update(dict.fromkeys(made, call))
-        name = func.overloadpacket.__name__
-        if any(storage in self._from_values for storage in taken):
+        call, name, arguments = self.stack[-1], facts_of(func).name, arguments_of(facts_of(func), args, kwargs)
+        self.recorder.note(func, args, arguments, result)
+        if any(storage in self._from_values for storage in storages_in(arguments)):
             call.opaque |= name == "_local_scalar_dense" and args[0].dtype is not torch.bool and not self._in_hook
             if not (name.startswith("new_") or name.endswith("_like")):  # These take only a shape or a dtype
-                self._from_values.update(given)
-        if "embedding" in name and self._training:  # Its gradient may be divided by counts over the batch
-            call.opaque |= arguments_of(func, args, kwargs).get("scale_grad_by_freq", False)
-        if name.startswith("split") and arguments_of(func, args, kwargs).get("dim", 0) == 0:
-            self._grouped.update(given)
-        if name == "_to_copy":
-            self._casts.update(made)
-        if read:
-            self._from_batch.update(given)
-            written = self._bytes(given)
-            # Its gradient, its input's, and one more: a convolution's workspace, or a shortcut's gradient.
-            extra = max(read, written) if "conv" in name else min(read, written)
-            if name == "convolution" and result.element_size() < 4 and args[0].size(1) % 8 and args[0].size(1) > 8:
-                extra += read + written  # cuDNN pads both, and without room for that is far slower
-            in_place = not made or (name == "add" and taken & self._storages)  # A bias, unless it is watched
-            call.working = max(call.working, 0 if in_place else read + written + extra)
-            if made or schema_of(func).is_mutable:
-                self._work += read + written + _operations(name, args, result) // _OPERATIONS_PER_BYTE
+                self._from_values.update(storages_in(result))
+        if self._training:  # An embedding's gradient may be divided by counts over the batch
+            call.opaque |= arguments.get("scale_grad_by_freq", False)
+        if name.startswith("split") and arguments.get("dim", 0) == 0:
+            self._grouped.update(storages_in(result))
         return result
 
-    def count_saved(self, tensor: Tensor) -> None:
-        for storage in storages_in(tensor):
-            self._saves.append((self._work, tensor.numel(), weakref.ref(storage)))
-            droppable = storage in self._from_batch or storage not in self._casts  # Autocast caches its weights
-            if (maker := self._makers.pop(storage, None)) and droppable:
-                maker.own += storage.nbytes()
-            elif maker:
-                self.fixed += storage.nbytes()
+    def counting_saves(self) -> saved_tensors_hooks:
+        return saved_tensors_hooks(self.recorder.note_saved, _never_unpacked)
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         deliver_interrupt()
-        derived = any(tensor.requires_grad for tensor in tensors_in((args, kwargs)))
-        call = CallProfile(name, inputs=self._bytes(storages_in((args, kwargs))), started=self._work, derived=derived)
-        small, saves = SMALL * input_size((args, kwargs)), len(self._saves)
-        before, writes, weights = RngState(self.device), versions((args, kwargs)), self.weights_written(module)
-        self.stack[-1].children.append(call)
-        self.stack.append(call)
-        try:
+        recorder, inputs, hooks = self.recorder, tensors_in((args, kwargs)), saved_tensors_hooks_now()
+        call = CallProfile(name, start=len(recorder.steps), inputs=recorder.bytes_of(inputs), live=recorder.live())
+        call.derived = any(tensor.requires_grad for tensor in inputs)
+        reentrant = in_custom_function() and not torch.is_grad_enabled()
+        call.checkpointed = self._training and (reentrant or (hooks is not None and hooks[1] is not _never_unpacked))
+        before, writes = RngState(self.device), (versions(inputs), self.writes_so_far(module))
+        first_node = next_node_number()
+        with ExitStack() as stack:
+            self.stack[-1].children.append(call)
+            self.stack.append(call)
+            stack.callback(self.stack.pop)
+            if call.checkpointed:  # A plan takes it out from under `checkpoint`, so it is measured that way
+                stack.enter_context(torch.enable_grad())
+                stack.enter_context(self.counting_saves())
             output = forward(*args, **kwargs)
-        finally:
-            self.stack.pop()
-        call.outputs = self._bytes(outputs := storages_in(output))
-        call.random = before.has_moved() or has_private_rng(module) or any(child.random for child in call.children)
-        missing = (
-            work for work, size, saved in reversed(self._saves[saves:]) if size > small and saved() not in outputs
-        )
-        call.repeated = next(missing, 0)
-        call.writes_input = versions((args, kwargs)) != writes
+        call.stop, call.outputs = len(recorder.steps), recorder.bytes_of(output)
+        call.writes_input = versions(inputs) != writes[0]
         called = {self._modules[inner] for inner in call.names}
-        call.contained = self.weights_written(module) == weights and called <= set(module.modules())
-        if (
-            isinstance(module, nn.Sequential)
-            and getattr(Around.core_of(forward), "__func__", None) is nn.Sequential.forward
-        ):
-            call.chained = len(call.children) == len(module) > 0
-        call.batchnorm |= any(child.batchnorm for child in call.children)
+        call.contained = self.writes_so_far(module) == writes[1] and called <= set(module.modules())
+        is_plain = getattr(Around.core_of(forward), "__func__", None) is nn.Sequential.forward
+        call.chained = isinstance(module, nn.Sequential) and is_plain and len(call.children) == len(module) > 0
+        call.random = before.has_moved() or has_private_rng(module) or any(child.random for child in call.children)
+        call.custom = self._has_custom_node(output, first_node) or any(child.custom for child in call.children)
         call.opaque |= any(child.opaque for child in call.children)
+        call.batchnorms += sum(child.batchnorms for child in call.children)
         return output
+
+    def _has_custom_node(self, output: Any, first: int) -> bool:
+        "Among the nodes from number `first` on that lead to `output`."
+        waiting, nodes = [tensor.grad_fn for tensor in tensors_in(output)], set[Any]()
+        while waiting:
+            if (node := waiting.pop()) and node not in nodes and node_number(node) >= first:
+                nodes.add(node)
+                waiting += [each for each, _ in node.next_functions]
+        return any(map(is_users_function, nodes))
 
     def record_batchnorm(self, norm: BatchNormCall) -> Tensor:
         "One that gets only some of the items, as in ghost BatchNorm, would group them differently in a piece."
         call, x = self.stack[-1], norm.input
-        call.batchnorm = True
-        storage = x.untyped_storage()
-        call.opaque |= len(x) % self._items > 0 or storage in self._grouped or storage not in self._from_batch
+        call.batchnorms += 1
+        call.opaque |= len(x) % self._items > 0 or x.untyped_storage() in self._grouped or not self.recorder.bytes_of(x)
         return F.batch_norm(*norm)
 
     def record_hook(self, hook: Callable, key: HookKey, module: nn.Module, *args: Any) -> Any:
@@ -212,10 +188,6 @@ class _GradientHooks(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _never_unpacked(packed: None) -> Tensor:
-    raise RuntimeError("A backward pass reached the graph of a pass that OOMBackoff ran only to measure the model.")
-
-
 def profile_model(model: nn.Module, inputs: tuple, device: torch.device) -> MemoryProfile:
     "Measure `model(*inputs)` in the current grad and autocast modes. Needs only the memory of inference."
     modules, profiler = dict(model.named_modules()), _Profiler(model, device, inputs)
@@ -226,27 +198,34 @@ def profile_model(model: nn.Module, inputs: tuple, device: torch.device) -> Memo
         BatchNormReplaced(profiler.record_batchnorm),
         forwards_wrapped(model, profiler.record_call),
         hooks_intercepted(modules, hooks, profiler.record_hook),
-        saved_tensors_hooks(profiler.count_saved, _never_unpacked),
+        profiler.counting_saves(),
     ):
         largest = max(tensors_in(model(*inputs)), key=Tensor.numel, default=torch.empty(0))
     root, prediction = profiler.stack[0].children[0], largest.numel() * max(4, largest.element_size())
-    observers = hooks - profiler.acting
-    return MemoryProfile(root, input_size(inputs), profiler.fixed, prediction, observers, comes_from_product(largest))
+    steps, observers = profiler.recorder.steps, hooks - profiler.acting
+    return MemoryProfile(root, steps, input_size(inputs), prediction, observers, comes_from_product(largest))
 
 # %% ../../nbs/measure/profile.ipynb #52e202dd
 def extrapolated(small: MemoryProfile, large: MemoryProfile, size: int) -> MemoryProfile:
     "`large`, changed in place to what inputs of `size` values should show, going by how it differs from `small`."
-    calls = list(small.root.walk()), list(large.root.walk())
-    if large.size == small.size or [call.name for call in calls[0]] != [call.name for call in calls[1]]:
+    outlines = (
+        ([(call.name, call.stop) for call in each.root.walk()], [len(step.makes) for step in each.steps])
+        for each in (small, large)
+    )
+    if large.size == small.size or operator.ne(*outlines):
         return large
+    factor = (size - large.size) / (large.size - small.size)
 
     def extend(first: Any, second: Any, *names: str) -> None:
         for name in names:
-            slope = max(0, getattr(second, name) - getattr(first, name)) / steps
-            setattr(second, name, getattr(second, name) + round(slope * distance))
+            growth = max(0, getattr(second, name) - getattr(first, name))
+            setattr(second, name, getattr(second, name) + round(growth * factor))
 
-    steps, distance = large.size - small.size, size - large.size
-    for pair in zip(*calls, strict=True):
-        extend(pair[0], pair[1], "own", "inputs", "outputs", "working", "started", "repeated")
+    for calls in zip(small.root.walk(), large.root.walk(), strict=True):
+        extend(calls[0], calls[1], "inputs", "outputs", "live")
+    for steps in zip(small.steps, large.steps, strict=True):
+        extend(steps[0], steps[1], "work", "live")
+        for activations in zip(steps[0].makes, steps[1].makes, strict=True):
+            extend(activations[0], activations[1], "size")
     extend(small, large, "prediction", "size")
     return large

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
 
-from .catalog import Plan
+from .plans import Plan
 
 # %% ../../nbs/plan/budget.ipynb #387bbafa
 _MARGIN = 0.95  # The share of the room to plan for

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Remedy', 'StartAgain', 'Strategy', 'Retry']
 
-# %% ../../nbs/plan/retry.ipynb #bf16b0bf
+# %% ../../nbs/plan/retry.ipynb #0655e526
 import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,6 +29,8 @@ class StartAgain(Exception):
 
 class Strategy:
     "One concern's part in the attempts at one batch."
+
+    compiles = False  # Does it run the model through `torch.compile`?
 
     def applied(self, snapshot: Snapshot) -> AbstractContextManager:
         "A block in which an attempt runs in this strategy's way."
@@ -68,7 +71,7 @@ class Retry:
         while True:
             try:
                 self._snapshot = self._snapshot or self._take_snapshot()  # This too can run out of memory
-                with ExitStack() as applied:
+                with self._snapshot.watching(), ExitStack() as applied:
                     for strategy in self.strategies:
                         applied.enter_context(strategy.applied(self._snapshot))
                     deliver_interrupt()
@@ -87,6 +90,22 @@ class Retry:
         self.commit()
         return result
 
+    def after_forward(self) -> None:
+        "The model has returned."
+        if self._snapshot:
+            self._snapshot.after_forward()
+        for strategy in self.strategies:
+            strategy.after_forward()
+
+    def backward(self, run: Callable[[], None]) -> None:
+        "Have `run` do the backward pass, inside each strategy's part in it."
+        __tracebackhide__ = True
+        if self._snapshot:
+            self._snapshot.stop_watching()
+        for strategy in reversed(self.strategies):
+            run = partial(strategy.backward, run)
+        run()
+
     def commit(self) -> None:
         "Accept the running attempt: whatever happens next, it will not be undone."
         if self._snapshot:
@@ -99,7 +118,7 @@ class Retry:
         if isinstance(error, StartAgain):
             return lambda: None
         if self._snapshot and may_be_out_of_memory(error, self._device):
-            self._snapshot.user_lists.excuse(error)
+            self._snapshot.spare_raiser(error)
             if self._snapshot.gradients.has_copies_on_device:  # A precaution of ours goes first
                 return self._snapshot.gradients.move_copies_away
             self._snapshot.gradients.move_copies_away()

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['NothingFits', 'PlanSearch']
 
-# %% ../../nbs/plan/search.ipynb #b4148f77
+# %% ../../nbs/plan/search.ipynb #d45b0ee3
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 
@@ -17,9 +17,11 @@ from torch import nn
 from ..core.backends import backend_of
 from ..core.errors import Failure, classify, may_be_out_of_memory
 from ..core.patching import HookKey, hooks_that_raised
-from ..execute.recompute import NotRepeatable
-from .catalog import Plan
+from ..execute.checked import Unchecked
+from ..execute.executor import PlanExecutor
+from ..execute.regions import Unsuitable
 from .planner import Planner, kind_of_work
+from .plans import Plan
 from .retry import Remedy, StartAgain, Strategy
 from ..snapshot.snapshot import Snapshot
 
@@ -47,6 +49,7 @@ class PlanSearch(Strategy):
         self.model, self.inputs, self.device, self.exact = model, inputs, device, exact
         self._planners, self._has_loss = planners, has_loss
         self._snapshot: Snapshot | None = None
+        self._executor: PlanExecutor | None = None
         self.start_over()
 
     def start_over(self) -> None:
@@ -67,7 +70,7 @@ class PlanSearch(Strategy):
 
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
-        self._snapshot, self._started = snapshot, False
+        self._snapshot, self._started, self._executor = snapshot, False, None
         with self._follow_best_plan(snapshot) if self._planners or self.failures else nullcontext():
             self._started = True
             yield
@@ -92,12 +95,15 @@ class PlanSearch(Strategy):
             if self._uncertain >= _UNCERTAIN_RETRIES:
                 raise NothingFits from self._first_error
         self.plan = plan or self.plan
-        return planner.following(self.plan, self.model, snapshot.memo) if self.plan.regions else nullcontext()
+        self._executor = planner.executor(self.plan, self.model, self.inputs) if self.plan.treats_model else None
+        return self._executor.attempt() if self._executor else nullcontext()
 
-    def before_backward(self) -> None:
-        "Free the zeroed gradients, if the plan needs their room."
-        if self._snapshot and self.planner and self.planner.is_tight(self.plan):
-            self._snapshot.gradients.drop_zeros()
+    def backward(self, run: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        with self._executor.backward() if self._executor else nullcontext():
+            if self._snapshot and self.planner and self.planner.is_tight(self.plan):
+                self._snapshot.gradients.drop_zeros()
+            run()
 
     def remedy_for(self, error: Exception) -> Remedy | None:
         started, self._started = self._started, False
@@ -107,13 +113,13 @@ class PlanSearch(Strategy):
             for kind in [kind for kind, planner in self._planners.items() if planner is self.planner]:
                 del self._planners[kind]  # The next fit starts afresh
             return self.last_resort(error)
-        if not (isinstance(error, NotRepeatable) or may_be_out_of_memory(error, self.device)):
+        if isinstance(error, (Unsuitable, Unchecked)) and self.planner:
+            self.planner.objection(error)
+            return partial(setattr, self, "plan", _AS_USUAL)  # Or it would get the last chances
+        if not may_be_out_of_memory(error, self.device):
             return None
         if self._uncertain > _UNCERTAIN_RETRIES:  # Not even the preparations for an attempt fit
             return None
-        if isinstance(error, NotRepeatable) and self.planner:
-            self.planner.not_repeatable(error.label)
-            return partial(setattr, self, "plan", _AS_USUAL)  # Or it would get the last chances
         return partial(self._learn_from, error, started, hooks_that_raised(error, self.model))
 
     def last_resort(self, verdict: NothingFits) -> Remedy | None:
@@ -129,6 +135,8 @@ class PlanSearch(Strategy):
             self._untold.append((self.plan if started else None, raisers))
 
     def succeeded(self) -> None:
-        self._snapshot = None
+        if self._executor:
+            self._executor.commit()
+        self._snapshot = self._executor = None
         if self.planner:
             self.planner.succeeded(self.plan)

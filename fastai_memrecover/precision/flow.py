@@ -17,10 +17,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.errors import Failure, classify
+from ..core.operations import facts_of, storages_in
 from ..core.patching import forwards_wrapped, hook_keys, hooks_intercepted, muted, own_hooks
 from ..core.switches import untuned
 from ..core.trees import map_tensors, tensors_in
-from ..measure.dry_run import DryRun, can_take_items, storages_in, two_items
+from ..measure.dry_run import DryRun, can_take_items, two_items
 from .folding import Uses
 from .policy import can_be_narrowed, is_layer
 
@@ -86,7 +87,7 @@ class _Tracer(DryRun):
             self._exact |= self._narrowers.of([each for each in tensors_in(tree) if not isinstance(each, nn.Parameter)])
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result, name = super().__torch_dispatch__(func, types, args, kwargs), func.overloadpacket.__name__
+        result, name = super().__torch_dispatch__(func, types, args, kwargs), facts_of(func).name
         self._last_layers.give(result, self._last_layers.of((args, kwargs)))
         if not name.startswith(_PRODUCTS):
             self._narrowers.give(result, self._narrowers.of((args, kwargs)))

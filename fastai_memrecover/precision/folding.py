@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ..core.operations import facts_of, storages_in
 from ..core.trees import tensors_in, versions
-from ..measure.dry_run import storages_in
 
 # %% ../../nbs/precision/folding.ipynb #4bd6f84c
 class _Result:
@@ -52,7 +52,7 @@ class Uses(TorchFunctionMode):
 
     def note(self, func: Any, args: tuple, kwargs: dict | None, stack: list[str]) -> None:
         "Count an operation for each of its arguments."
-        name = func.overloadpacket.__name__ if self._noticeable else "other"
+        name = facts_of(func).name if self._noticeable else "other"
         first, rest = storages_in(args[:1]), storages_in((args[1:], kwargs))
         for storage in filter(self._by_storage.__contains__, first | rest):
             self._by_storage[storage].used("other" if storage in rest else name, stack)

@@ -139,7 +139,7 @@ class _BatchNorm(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor, saved: Tensor, eps: float) -> Tensor:
         context.save_for_backward(x, weight)
-        context.saved = saved  # Out of the reach of hooks that copy or recompute, which would find it empty
+        context.saved = saved  # Too small to be worth a replay
         context.eps, context.rectified = eps, 0
         return torch.empty_like(x)
 
@@ -159,12 +159,38 @@ class _BatchNorm(torch.autograd.Function):
         return dx, sums[1] * saved[1], sums[0], None, None
 
 
-def _fill(x: Tensor, saved: Tensor, y: Any, shortcut: Tensor | None = None, rectified: bool = False) -> None:
+def _gather(
+    x: Tensor, weight: Tensor, bias: Tensor, running_mean: Tensor, running_var: Tensor, momentum: float, eps: float
+) -> Tensor:
+    saved, (rows, columns, _, across) = weight.new_empty(4, x.size(1)), _sizes(x)
+    with torch.cuda.device_of(x):
+        sums = _sums(x, None, centre=x)  # Its first row
+        _statistics[across,](x, sums, weight, bias, saved, running_mean, running_var, rows, columns, momentum, eps)
+    return saved
+
+
+def _write(y: Tensor, x: Tensor, saved: Tensor, shortcut: Tensor | None, rectified: bool) -> None:
     rows, columns, down, across = _sizes(x)
     added = shortcut is not None
     with torch.cuda.device_of(x):
         _forward[down * across,](x, shortcut if added else x, y, saved, rows, columns, int(added), int(rectified))
-    if rectified and not added:
+
+
+# As operations, the forward kernels can be seen and replayed by the tape. `_BatchNorm` is their place in the graph.
+_library, _operations = torch.library.Library("fastai_memrecover", "DEF"), torch.ops.fastai_memrecover
+_state = "Tensor(a!) running_mean, Tensor(b!) running_var"
+for _schema, _kernel in {
+    f"statistics(Tensor x, Tensor weight, Tensor bias, {_state}, float momentum, float eps) -> Tensor": _gather,
+    "fill_(Tensor(a!) self, Tensor x, Tensor saved, Tensor? shortcut, bool rectified) -> ()": _write,
+}.items():
+    _name = _library.define(_schema)
+    _library.impl(_name, _kernel, "CompositeExplicitAutograd")
+    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+
+
+def _fill(x: Tensor, saved: Tensor, y: Any, shortcut: Tensor | None = None, rectified: bool = False) -> None:
+    _operations.fill_.default(y, x, saved, shortcut, rectified)
+    if rectified and shortcut is None:
         y.grad_fn.rectified = 1  # The ReLU then leaves its backward pass to this node
 
 
@@ -172,9 +198,5 @@ def start_batch_norm(
     x: Tensor, mean: Tensor, variance: Tensor, weight: Tensor, bias: Tensor, momentum: float, eps: float
 ) -> tuple[Tensor, Callable]:  # The result, and the function that fills it
     "`F.batch_norm` in training mode for a channels-last input, but for its last pass."
-    saved, (rows, columns, _, across) = weight.new_empty(4, x.size(1)), _sizes(x)
-    y = _BatchNorm.apply(x, weight, bias, saved, eps)  # First, as in torch: recomputing may stop once `x` is saved
-    with torch.cuda.device_of(x):
-        sums = _sums(x, None, centre=x)  # Its first row
-        _statistics[across,](x, sums, weight, bias, saved, mean, variance, rows, columns, momentum, eps)
-    return y, partial(_fill, x, saved)
+    saved = _operations.statistics.default(x, weight, bias, mean, variance, momentum, eps)
+    return _BatchNorm.apply(x, weight, bias, saved, eps), partial(_fill, x, saved)

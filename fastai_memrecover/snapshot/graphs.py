@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..core.patching import hooks_on
 from ..core.torch_internals import node_number
 from ..core.trees import map_tensors
-from .user_lists import values_used_by
+from .state_index import StateIndex, code_of_hook
 
 # %% ../../nbs/snapshot/graphs.ipynb #6ec94275
 def _detach(since: int, tensor: Tensor) -> Tensor:
@@ -27,6 +27,7 @@ def detach_within(
     holders: Iterable[Any],
     hooked: Sequence[nn.Module],  # Their hooks are holders too
     since: int,  # A `next_node_number`
+    stops: Iterable[Any] = (),  # What the hooks can reach, and is not to be searched
 ) -> None:
     "Detach what has been computed `since`, in the attributes of `holders` and in the dictionaries among those."
     hooks = hooks_on(hooked)
@@ -34,7 +35,7 @@ def detach_within(
         getattr(each, "__dict__", {}) for each in (*holders, *(getattr(hook, "__self__", hook) for hook in hooks))
     ]
     values = [value for place in places for value in place.values()]
-    values += [value for hook in hooks for value in values_used_by(hook)[1]]
+    values += [container for container, _ in StateIndex([*map(code_of_hook, hooks)], stops).containers]
     detach = partial(map_tensors, partial(_detach, since))
     for place in filter(lambda each: isinstance(each, dict), places + values):
         for key, value in list(place.items()):

@@ -6,48 +6,38 @@
 __all__ = ['ModelIndex']
 
 # %% ../../nbs/snapshot/model_index.ipynb #20c5a732
-from bisect import bisect
 from collections.abc import Hashable, Sequence
-from itertools import accumulate
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
 
-from ..core.torch_internals import children_of, forward_hooks, own_buffers
-from .modules import IdentityCheck, StateIndex
-from .user_lists import users_functions
+from ..core.patching import hooks_on
+from ..core.torch_internals import forward_hooks, is_compiled, own_parameters
+from .state_index import IdentityCheck, StateIndex, code_of_hook
 
-# %% ../../nbs/snapshot/model_index.ipynb #415fa4a4
-_MOST_WATCHED = 2**28  # Bytes of weights and buffers to back up, once
-
-
+# %% ../../nbs/snapshot/model_index.ipynb #ee088c37
 class ModelIndex:
-    "The modules inside `roots`, and the state and weights that they hold."
+    "The modules of `model`, and the state and weights that they and their hooks hold."
 
     def __init__(
         self,
-        roots: Sequence[nn.Module],  # The model first
+        model: nn.Module | None,
         optimized: Sequence[Tensor] | None,  # The optimizer's weights, or None if there will be no gradients
+        stops: Sequence[Any] = (),  # Objects not to search
     ) -> None:
-        self.modules = modules = [module for root in roots for module in root.modules()]
-        self.weights = [] if optimized is None else list(dict.fromkeys([*roots[0].parameters(), *optimized]))
-        self.state_index, self.functions = StateIndex(modules), users_functions(modules)
-        buffers = {id(buffer) for module in modules for buffer in own_buffers(module).values()}
-        large = [tensor for tensor in self.state_index.uncopied if id(tensor) in buffers]
-        # A forward pass may write to weights too: most likely to frozen ones, such as those of a momentum encoder.
-        large += sorted(
-            (w for w in self.weights if not is_lazy(w) and w.element_size() >= 4), key=attrgetter("requires_grad")
-        )
-        large = large[: bisect(list(accumulate(tensor.nbytes for tensor in large)), _MOST_WATCHED)]
-        self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in large}
-        self._links = IdentityCheck([each for m in modules for each in (children_of(m), *forward_hooks(m))])
-        self._given = [*roots, *(optimized or ())]
+        self.modules = modules = list(model.modules()) if model is not None else []
+        weights = (weight for module in modules for weight in own_parameters(module).values() if weight is not None)
+        self.weights = [] if optimized is None else list(dict.fromkeys([*weights, *optimized]))
+        self.state = StateIndex([*modules, *map(code_of_hook, hooks_on(modules))], stops)
+        self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in self.state.large}
+        self.is_compiled = any(map(is_compiled, modules))
+        self._links = IdentityCheck([hooks for module in modules for hooks in forward_hooks(module)])
+        self._given = [model, *(optimized or ())]
         self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does
 
-    def is_current(self, roots: Sequence[nn.Module], optimized: Sequence[Tensor] | None) -> bool:
-        "Whether a new model_index would be the same."
-        given = [*roots, *(optimized or ())]
+    def is_current(self, model: nn.Module | None, optimized: Sequence[Tensor] | None) -> bool:
+        "Whether a new index would be the same."
+        given = [model, *(optimized or ())]
         same = len(given) == len(self._given) and all(map(is_, given, self._given))
-        return same and self._links.is_unchanged() and self.state_index.is_current()
+        return same and self._links.is_unchanged() and self.state.is_current()

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from fastai_memrecover import OOMBackoff
 from fastai_memrecover.callbacks.batch import BatchRunner
-from fastai_memrecover.plan.catalog import Effect
+from fastai_memrecover.plan.plans import Effect
 
 import applications
 from cards import Card, Cramped, FailOnce, out_of_memory

@@ -221,7 +221,7 @@ def test_the_probe_tells_which_blocks_mix_items(name):
     model, x = nn.Sequential((MIXERS | INDEPENDENT)[name]), torch.rand(8, 6)
     x[:, 0] = 1
     before = copy.deepcopy(model.state_dict())
-    (layout,) = probe(model, (x,), [Span("", 0, 1)], x.device, ()).values()
+    (layout,) = probe(model, (x,), {Span("", 0, 1): []}, x.device, ()).values()
     assert (layout and layout.smallest) == (None if name in MIXERS else 2 if name == "squeeze" else 1)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 

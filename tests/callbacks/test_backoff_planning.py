@@ -13,7 +13,7 @@ from fastprogress import fastprogress
 from torch import nn
 
 from fastai_memrecover import OOMBackoff
-from fastai_memrecover.plan.catalog import Effect
+from fastai_memrecover.plan.plans import Effect
 
 from cards import Card, Cramped, FailOnce, out_of_memory
 from learners import (

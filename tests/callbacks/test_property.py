@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 
 import pytest
 import torch
@@ -16,8 +17,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fastai_memrecover import CleanUpUnhandledException, MemoryMonitor, OOMBackoff
 from fastai_memrecover.core.autocast import open_blocks
 
-from cards import Cramped, out_of_memory
+from cards import Cramped, Outside, out_of_memory
 from learners import assert_same, make_learner
+from side_effects import COUNTING, WRITING, TeacherAndQueue
 
 CASES, CHUNK = int(os.environ.get("CASES", 300)), 25
 INDEPENDENT = [
@@ -25,9 +27,12 @@ INDEPENDENT = [
     lambda: nn.Sequential(nn.Conv2d(4, 4, 1), nn.ELU(inplace=True), nn.GroupNorm(2, 4)),
     lambda: nn.utils.spectral_norm(nn.Conv2d(4, 4, 1)),
     lambda: SequentialEx(nn.Conv2d(4, 4, 1), nn.Tanh(), MergeLayer()),
+    lambda: ConvLayer(4, 4),  # Its pieces share their statistics
+    *(layer for name, layer in COUNTING.items() if name != "NumPy"),
 ]
 BATCH_DEPENDENT = [
-    lambda: ConvLayer(4, 4),
+    COUNTING["NumPy"],
+    *WRITING.values(),
     lambda: ResBlock(1, 4, 4),
     lambda: nn.Dropout(0.2),
     lambda: Stateful(counter),
@@ -41,9 +46,23 @@ class SmoothedLoss(nn.CrossEntropyLoss):
 
 LOSSES = [SmoothedLoss, lambda: nn.CrossEntropyLoss(reduction="sum"), lambda: contrastive, lambda: batch_dice]
 CALLBACKS = [lambda: GradientAccumulation(20), lambda: GradientClip(0.1), lambda: ActivationStats(), MemoryMonitor]
+CALLBACKS += [TeacherAndQueue, lambda: Callback(before_batch=sort_by_class), lambda: DrawingThread()]
 
 
-class FailingOperations(TorchDispatchMode):
+def sort_by_class(callback):
+    order = callback.y.argsort(stable=True)
+    callback.learn.xb, callback.learn.yb = (callback.x[order],), (callback.y[order],)
+
+
+class DrawingThread(Callback):
+    "Draws from torch's generator between the forward and backward passes, so at the same place in every run."
+
+    def before_backward(self):
+        (thread := threading.Thread(target=torch.rand, args=(3,))).start()
+        thread.join()
+
+
+class FailingOperations(Outside, TorchDispatchMode):
     "Runs out of memory at the operations in `schedule`, counting those of forward, loss and backward."
 
     def __init__(self, schedule):

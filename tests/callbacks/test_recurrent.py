@@ -13,9 +13,11 @@ from torch.nn.utils.parametrizations import weight_norm
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, convert_to_half
+from fastai_memrecover.execute.dropping import DROP_ALL, NEVER_KEEP, DropPolicy, Threshold
 from fastai_memrecover.execute.lockstep import run_in_lockstep
-from fastai_memrecover.execute.recompute import Block, Recomputation
+from fastai_memrecover.execute.regions import Block, Region, Span
 from fastai_memrecover.execute.split import Layout
+from fastai_memrecover.execute.tape import Tape
 from fastai_memrecover.measure.profile import profile_model
 
 from cards import Card, Cramped, FailOnce
@@ -203,27 +205,18 @@ def test_its_half_weights_are_in_one_block(device):
     assert [dtype for dtype, _ in blocks] == [torch.float16]
 
 
-def block_of(module, device, run=None):
-    return Block("rnn", run or module, dict(module.named_modules()), (), torch.device(device))
-
-
-@pytest.mark.parametrize("nested", [False, True])
-def test_a_second_pass_draws_the_masks_of_the_first(nested, device):
+@pytest.mark.parametrize("policy", [DROP_ALL, DropPolicy((NEVER_KEEP, Threshold(20)))], ids=["once", "twice"])
+def test_a_replay_draws_the_masks_of_the_first_pass(policy, device):
     "With ReLU and no bias, the output equals the input times its gradient, but only for the same masks."
-
-    def recomputed(module, run):
-        return Recomputation(block_of(module, device, run), verify=False)
-
-    def inner(x):
-        return (recomputed(model[1], model[1]) if nested else model[1])(x)
-
     torch.manual_seed(0)
     kind = partial(nn.RNN, num_layers=2, dropout=0.5, nonlinearity="relu", bias=False)
     model = reader(kind, 3)[:3].double().to(device)
     x = sequences(4)[0].to(device).requires_grad_()
     model(x)  # The stream is under way
-    total = recomputed(model, lambda x: model[2](inner(model[0](x))))(x).sum()
-    total.backward()
+    with Tape() as tape:
+        with tape.recording(policy):
+            total = model(x).sum()
+        total.backward()
     torch.testing.assert_close((x * x.grad).sum(), total)
 
 
@@ -231,7 +224,8 @@ def test_each_piece_in_lockstep_draws_masks_of_its_own(device):
     torch.manual_seed(0)
     model = nn.Sequential(Layer(partial(nn.RNN, num_layers=2, dropout=0.5)), nn.BatchNorm1d(12)).to(device)
     x = torch.ones(8, 12, 6, device=device)
-    output = run_in_lockstep(block_of(model, device), lambda part, x: part.run(x), Layout((0,), (0,)), 4, x)
+    block, layout = Block(Span(""), model, dict(model.named_modules()), (), x.device), Layout((0,), (0,), random=True)
+    output = run_in_lockstep(block, lambda part, x: part.run(x), id, layout, Region(block.span, 4), (x,), {})
     assert len(output.detach().unique(dim=0)) == len(x)
 
 

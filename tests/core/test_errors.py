@@ -6,7 +6,7 @@ from fastai_memrecover import OOMBackoff
 from fastai_memrecover.core import errors
 from fastai_memrecover.core.errors import Failure, classify
 
-from cards import FailOnce
+from cards import FailOnce, Log
 from learners import assert_same, fit, make_learner, mlp, vectors
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -102,13 +102,9 @@ def test_any_other_cuda_error_is_a_lost_context_only_if_the_device_has_stopped(m
 
 
 def failing(text, times):
-    raised = []
-
-    def error():
-        raised.append(RuntimeError(text))
-        return raised[-1]
-
-    return make_learner(mlp, vectors, cbs=FailOnce("backward", times=times, error=error)), raised
+    raised = Log()
+    failures = FailOnce("backward", times=times, error=lambda: raised(RuntimeError(text)))
+    return make_learner(mlp, vectors, cbs=failures), raised.entries
 
 
 def test_a_library_failure_that_passes_is_survived():

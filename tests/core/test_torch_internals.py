@@ -88,8 +88,6 @@ def test_torch_functions():
             assert type(x + 1) is torch.Tensor and mode.calls == 0
     with internals.subclasses_off():
         assert type(x + 1) is torch.Tensor
-        with internals.torch_functions_on():
-            assert type(x + 1) is Subclass
 
 
 def test_dispatch():

@@ -3,15 +3,17 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.layers import Flatten
+from fastai.callback.core import Callback
+from fastai.layers import ConvLayer, Flatten
+from fastai.optimizer import SGD
 from timm.layers import BatchNormAct2d
 from torch import nn
 
 from fastai_memrecover import OOMBackoff
-from fastai_memrecover.plan.catalog import Effect
+from fastai_memrecover.plan.plans import Effect
 
-from cards import Cramped
-from learners import check_on_small_card, check_with_failures, convnet, fit, images, make_learner, resnet
+from cards import Card, Cramped
+from learners import assert_same, check_on_small_card, check_with_failures, convnet, fit, images, make_learner, resnet
 
 
 def grouped_by_class(count):
@@ -59,7 +61,7 @@ def around(norm):
 def test_every_kind_of_batchnorm_in_batches_grouped_by_class(norm, capsys):
     learn = check_with_failures(cramped(lambda: around(norm()), room=4), exact=True)
     assert learn.oom_backoff.history[0].pieces >= 4
-    assert "sharing BatchNorm statistics, which is slow. Results are unchanged." in capsys.readouterr().out
+    assert "sharing BatchNorm statistics. Results are unchanged." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("items, room", [(9, 4), (32, 10), (3, 2)])
@@ -125,3 +127,54 @@ def test_pieces_keep_their_dropout_masks_from_pass_to_pass():
     masks, normalised = seen[:2]
     assert normalised.mean(0).abs().max() < 1e-9 and len(masks.flatten(1).unique(dim=0)) == 16
     assert backoff.history[0].effect is Effect.MASKS
+
+
+class Convolutions(Card):
+    "A card that also counts the arithmetic of convolutions, forward and backward."
+
+    work = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func is torch.ops.aten.convolution.default:
+            self.work += result.numel() * args[1][0].numel()
+        elif func is torch.ops.aten.convolution_backward.default:
+            self.work += args[0].numel() * args[2][0].numel() * sum(args[-1][:2])
+        return result
+
+
+class Expanding(nn.Sequential):
+    "As in MobileNet, it is far wider inside than between blocks."
+
+    def __init__(self):
+        super().__init__(ConvLayer(1, 64, 1), ConvLayer(64, 64, 1, groups=64), ConvLayer(64, 1, 1, act_cls=None))
+
+    def forward(self, x):
+        return x + super().forward(x) / 20  # Or so deep a chain would magnify rounding
+
+
+def test_the_work_is_linear_in_depth():
+    def multiple(blocks):
+        def make():
+            def model():
+                return nn.Sequential(
+                    ConvLayer(3, 1), *(Expanding() for _ in range(blocks)), Flatten(), nn.Linear(64, 3)
+                )
+
+            return make_learner(model, bs=64, items=(128, 0), opt_func=SGD, lr=1e-6, cbs=[count])
+
+        def noted(_):
+            totals.append(card.work)
+
+        totals, count = [], Callback(after_step=noted)
+        with Convolutions().installed() as card:
+            (stock := make()).fit(1)
+        wide = 64 * 64 * 8 * 8 * 8  # The bytes of one tensor inside a block, whose backward pass takes three
+        with Convolutions(2.9 * wide + 3 * blocks * wide / 64).installed() as card:
+            (learn := make()).fit(1, cbs=OOMBackoff(exact=True))
+        assert_same(learn, stock)
+        return (totals[3] - totals[2]) / (totals[1] - totals[0])
+
+    multiples = [multiple(blocks) for blocks in (5, 17, 51)]  # 16, 52 and 154 BatchNorms
+    print(multiples)
+    assert max(multiples) < 1.25 * min(multiples)

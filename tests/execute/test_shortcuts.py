@@ -10,12 +10,9 @@ import torch
 from fastai.callback.all import Callback, GradientAccumulation, hook_output
 from fastai.layers import ConvLayer, Lambda
 from fastai.losses import CrossEntropyLossFlat
-from fastai.torch_core import TensorImage
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
-from fastai_memrecover.execute.executor import PlanExecutor
-from fastai_memrecover.execute.regions import Region, Span
 from fastai_memrecover.snapshot.gradients import GradientRecord
 
 from cards import Cramped, FailOnce
@@ -181,15 +178,3 @@ def test_a_second_pass_sees_tensor_subclasses_as_the_first_did():
     check_with_failures(
         lambda failing: make_learner(partial(model, failing), vectors, loss_func=CrossEntropyLossFlat())
     )
-
-
-def test_a_second_pass_has_the_inputs_subclass_and_the_default_device_of_the_first():
-    def note(x):
-        seen.append((type(x), torch.empty(0).device.type))
-        return x
-
-    model = nn.Sequential(nn.Sequential(Lambda(note), nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4)))
-    x, seen = TensorImage(torch.randn(2, 4)), []
-    with torch.device("meta"), PlanExecutor(model, [Region(Span("0"))], x.device, (), {}, verify=False).next_call():
-        model(x).sum().backward()
-    assert seen == [(TensorImage, "meta")] * 2

@@ -1,72 +1,62 @@
 """Backing off does no more work than it must. These tests count calls, and never time them."""
 
 import copy
-import weakref
-from collections import Counter
 from unittest import mock
 
 import pytest
 import torch
 from fastai.callback.core import Callback
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torchvision.models.resnet import Bottleneck
 
 from fastai_memrecover import HalfPrecision, OOMBackoff
+from fastai_memrecover.execute.dropping import DROP_ALL
 from fastai_memrecover.execute.executor import PlanExecutor
 from fastai_memrecover.execute.loss import LossPlan
-from fastai_memrecover.execute.regions import Region, Span
 from fastai_memrecover.measure.profile import profile_model
 from fastai_memrecover.plan import footprint
 from fastai_memrecover.plan.catalog import PlanCatalog
 from fastai_memrecover.plan.planner import Planner
-from fastai_memrecover.snapshot import model_index, modules
+from fastai_memrecover.snapshot import model_index
 
-from cards import Cramped, FailOnce
+from cards import Cramped, FailOnce, Log, Operations
 from learners import check_with_failures, convnet, make_learner, mlp, vectors
 
 CPU = torch.device("cpu")
 
 
-class Operations(TorchDispatchMode):
-    def __enter__(self):
-        super().__enter__()
-        self.counts = Counter()
-        return self.counts
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        self.counts[func.overloadpacket.__name__] += 1
-        return func(*args, **(kwargs or {}))
-
-
-def test_a_second_pass_stops_before_the_last_batchnorm_and_is_still_exact():
+def test_a_replay_runs_only_what_is_needed_and_is_exact():
     torch.manual_seed(0)
     model, x = nn.Sequential(Bottleneck(16, 4), Bottleneck(16, 4)), torch.randn(32, 16, 8, 8)
-    stock = copy.deepcopy(model)
-    stock(x).square().sum().backward()
-    with PlanExecutor(model, [Region(Span("0")), Region(Span("1"))], CPU, (), {}, verify=False).next_call():
-        loss = model(x).square().sum()
-        with Operations() as counts:
-            loss.backward()
-    assert (counts["convolution"], counts["native_batch_norm"], counts["relu_"]) == (6, 4, 4)
+    stock, executor = copy.deepcopy(model), PlanExecutor(model, (x,), DROP_ALL)
+    stock(x).sum().backward()
+    with executor.attempt():
+        output = model(x)
+        with executor.backward(), Operations() as counts:
+            output.sum().backward()
+    assert (counts["convolution"], counts["native_batch_norm"], counts["relu_"]) == (6, 5, 5)  # `output` is at hand
     gradients = ([weight.grad for weight in each.parameters()] for each in (model, stock))
     torch.testing.assert_close(*gradients, rtol=0, atol=0)
     torch.testing.assert_close(model.state_dict(), stock.state_dict(), rtol=0, atol=0)
 
 
-def test_the_blocks_that_free_the_most_for_their_work_are_recomputed_first():
-    def block(kernel):
-        return nn.Sequential(nn.Conv2d(64, 64, kernel, padding="same"), nn.GELU(), nn.Tanh(), nn.Sigmoid())
+def replays_within(model, x, room):
+    "The operations that the backward pass repeats under the plan for so many tensors like `x`."
+    planner = Planner(CPU)
+    executor = planner.executor(planner.choose(model, (x,), room * x.nbytes, exact=True), model, (x,))
+    with executor.attempt():
+        loss = model(x).sum()
+        with executor.backward(), Operations() as counts:
+            loss.backward()
+    return counts
 
-    class Chain(nn.ModuleList):
-        def forward(self, x):
-            for each in self:
-                x = each(x)
-            return x.mean((1, 2, 3))
 
-    model, x = Chain(map(block, [7, 7, 1, 7, 7, 7])), torch.randn(8, 64, 8, 8)
-    plan = Planner(CPU).choose(model, (x,), room=19.5 * x.nbytes / 0.95, exact=True)
-    assert [region.span.name for region in plan.regions] == ["2"]
+def test_the_cheapest_tensors_are_dropped_first_and_no_more_than_the_room_requires():
+    layers = (layer for _ in range(16) for layer in (nn.Conv2d(64, 64, 7, padding="same"), nn.GELU()))
+    model, x = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1)), torch.randn(8, 64, 8, 8)
+    roomy, tighter, tight, tightest = (replays_within(model, x, room) for room in (38, 32, 24, 14))
+    assert 0 == roomy["gelu"] < tighter["gelu"] < tight["gelu"] <= 16
+    assert 0 == tighter["convolution"] == tight["convolution"] < tightest["convolution"] <= 16
 
 
 @pytest.mark.parametrize("items, depth, offered", [(32, 1, False), (32, 12, True), (4, 1, True)])
@@ -90,19 +80,19 @@ def test_planning_grows_no_faster_than_the_model():
     def steps(depth):
         model = nn.Sequential(*(Bottleneck(16, 4) for _ in range(depth)))
         catalog = PlanCatalog(profile := profile_model(model, (torch.randn(8, 16, 4, 4),), CPU), {LossPlan.WHOLE: 4})
-        with mock.patch.object(footprint.ProfiledSpan, "of", wraps=footprint.ProfiledSpan.of) as counted:
+        with mock.patch.object(footprint, "_bytes", wraps=footprint._bytes) as counted:
             assert list(catalog.tiers(8, profile.size, exact=False))
         return counted.call_count
 
-    assert steps(256) < 1.2 * 4 * steps(64)
+    assert steps(16) < 1.5 * 4 * steps(4)
 
 
 def test_cudnn_is_not_tuned_for_the_shapes_of_a_sample(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
-    model, tuned = Cramped(convnet(), lambda _: 8), set()
-    model.inner[1].forward = lambda x: tuned.add((len(x), torch.backends.cudnn.benchmark)) or x
+    model, tuned = Cramped(convnet(), lambda _: 8), Log()
+    model.inner[1].forward = lambda x: tuned((len(x), torch.backends.cudnn.benchmark)) and x
     make_learner(lambda: model, items=(16, 16), dtype=torch.float32).fit(1, cbs=[OOMBackoff, HalfPrecision])
-    assert {(8, True), (2, False)} <= tuned and (2, True) not in tuned
+    assert {(8, True), (2, False)} <= set(tuned.entries) and (2, True) not in tuned.entries
 
 
 def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():
@@ -110,21 +100,6 @@ def test_a_model_that_stays_the_same_is_searched_once_in_each_loop():
     with mock.patch.object(model_index, "StateIndex", wraps=model_index.StateIndex) as searches:
         learn.fit(1, cbs=OOMBackoff)
     assert sum(bool(call.args[0]) for call in searches.call_args_list) == 2  # For training and for validation
-
-
-def test_only_the_layers_that_hold_activations_are_searched_again_and_none_is_kept():
-    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(9)))
-    searcher, kept = modules.StateIndexCache(model.modules()), []
-    for _ in range(3):
-        model[4].stored = model(torch.ones(2))
-        kept.append(weakref.ref(model[4].stored))
-        with mock.patch.object(modules, "StateIndex", wraps=modules.StateIndex) as searches:
-            found = searcher.state_index()
-        forward_state = modules.ForwardState(found, CPU)
-        model[4].stored = model[5].note = None
-        forward_state.restore()
-        assert model[4].stored is kept[-1]() and not hasattr(model[5], "note")
-    assert searches.call_args_list == [mock.call([model[4]])] and kept[0]() is kept[1]() is None
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
 from fastai_memrecover import HalfPrecision
-from fastai_memrecover.core.patching import hook_keys
+from fastai_memrecover.execute.checked import CheckedCalls
+from fastai_memrecover.execute.dropping import DROP_ALL, KEEP_ALL, NEVER_KEEP, DropPolicy, Threshold
 from fastai_memrecover.execute.executor import PlanExecutor
 from fastai_memrecover.execute.regions import Region, Span
 from fastai_memrecover.execute.split import Layout
@@ -23,6 +24,7 @@ from fastai_memrecover.precision.batchnorm import Folded, fast_forward
 from fastai_memrecover.precision.flow import trace_flow
 from fastai_memrecover.precision.folding import Folding
 
+from cards import Operations
 from learners import head, make_learner
 
 kernels = pytest.importorskip("fastai_memrecover.precision.kernels", reason="needs Triton")
@@ -271,9 +273,9 @@ def test_nothing_is_folded_where_a_backward_hook_would_see_it(fills):
 
 
 @pytest.mark.parametrize("peeking", [False, True])
-@pytest.mark.parametrize("inner", [(), (Region(Span("1")),)])
-def test_a_second_pass_may_fold_what_the_first_did_not(fills, peeking, inner):
-    def gradients(regions):
+@pytest.mark.parametrize("policy", [DROP_ALL, DropPolicy((NEVER_KEEP, Threshold(6)))], ids=["once", "twice"])
+def test_the_kernels_are_replayed_with_what_was_folded_into_them(fills, peeking, policy):
+    def gradients(policy):
         torch.manual_seed(0)
         body = small_resnet()[0].to(DEVICE, memory_format=torch.channels_last)
         for name, norm in body.named_modules():
@@ -282,23 +284,25 @@ def test_a_second_pass_may_fold_what_the_first_did_not(fills, peeking, inner):
         for block in body:
             block.forward = Folded(block.forward)
         hooks = [Hook(body[2].bn1, lambda module, input, output: output.min()) for _ in range(peeking)]
-        observers = hook_keys(dict(body.named_modules()))
-        with PlanExecutor(body, regions, DEVICE, observers, {}, verify=False).next_call():
+        executor = PlanExecutor(body, (x := images(8, 3, 8, 8),), policy)
+        with executor.attempt():
             with torch.autocast(DEVICE.type, torch.float16):
-                output = body(images(8, 3, 8, 8))
-            TensorBase(output).float().square().mean().backward()  # As fastai's losses do, this turns subclasses off
-        assert all(hook.stored < 0 for hook in hooks)
+                output = body(x)
+            loss = TensorBase(output).float().square().mean()  # As fastai's losses do, this turns subclasses off
+            with executor.backward(), Operations() as counts:
+                loss.backward()
+        assert all(hook.stored < 0 for hook in hooks) and (counts["fill_"] > 3) == bool(policy.thresholds)
         return [weight.grad for weight in body.parameters()], body.state_dict()
 
     with torch.backends.cudnn.flags(enabled=True, deterministic=True):
-        torch.testing.assert_close(gradients([]), gradients([Region(Span("", 0, 3), inner=inner)]), rtol=0, atol=0)
-    assert fills.count(RELU) >= 3 * 4 - 2 * peeking  # Four BatchNorms, in three passes or more
+        torch.testing.assert_close(gradients(KEEP_ALL), gradients(policy), rtol=0, atol=0)
+    assert fills.count(RELU) == 2 * (4 - peeking)
 
 
 def test_the_pieces_of_a_split_batch_are_folded_too(fills):
     norm, span = batchnorm(16), Span("", 0, 2)
     norm.forward, model = partial(fast_forward, norm, rectified=True), nn.Sequential(norm, nn.ReLU(inplace=True))
-    executor = PlanExecutor(model, [Region(span, 2)], DEVICE, (), {span: Layout((0,), (0,))}, verify=False)
-    with executor.next_call(), Folding():
-        model(images(4, 16, 3, 3))
+    x, probed = images(4, 16, 3, 3), {span: (Layout((0,), (0,)), CheckedCalls(span))}
+    with PlanExecutor(model, (x,), KEEP_ALL, [Region(span, 2)], (), probed).attempt(), Folding():
+        model(x)
     assert fills == [RELU, RELU]

@@ -1,7 +1,6 @@
 """The graph of a failed pass is freed, whatever holds it."""
 
 import weakref
-from collections import Counter
 from functools import partial
 
 import pytest
@@ -17,7 +16,7 @@ from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBacko
 from fastai_memrecover.core.tracebacks import live_objects
 from fastai_memrecover.snapshot.gradients import Gradients
 
-from cards import FailOnce
+from cards import FailOnce, Log
 from learners import check_with_failures, make_learner, mlp, vectors
 
 # On the CPU and under `HalfPrecision`, autograd itself keeps the graph of a failed backward pass in a queue.
@@ -105,13 +104,13 @@ def in_a_hooks_dictionary(learn):
 def test_a_tensor_that_is_kept_does_not_hold_the_failed_pass(keep, where):
     def note(*_):
         if learn.training and learn.iter == 0:
-            alive[len(learn.activations.results)] += 1
+            alive(len(learn.activations.results))
 
-    learn, alive = make_learner(cbs=[OOMBackoff, Activations, FailOnce(where, [0])]), Counter()
+    learn, alive = make_learner(cbs=[OOMBackoff, Activations, FailOnce(where, [0])]), Log()
     learn.model.register_forward_pre_hook(note)
     keep(learn)
     learn.fit(1)
-    assert alive.keys() == {0} and alive[0] > 1
+    assert set(alive.entries) == {0} and len(alive.entries) > 1
 
 
 def test_a_loader_that_is_a_list_is_not_read_in_the_search():
@@ -167,10 +166,10 @@ def test_it_outlasts_a_backward_pass_that_overflows_and_the_rest_does_not_outlas
         learn = make_learner(
             mlp, vectors, dtype=torch.float32, opt_func=SGD, cbs=[LargePenalty, GradientAccumulation(accumulate), *more]
         )
-        start, results, alive = parameters_to_vector(learn.model.parameters()).detach(), weakref.WeakSet(), []
+        start, results, alive = parameters_to_vector(learn.model.parameters()).detach(), weakref.WeakSet(), Log()
         learn.model[0].register_forward_hook(lambda *call: results.add(call[-1].untyped_storage()))
-        learn.fit(1, 1e-4, cbs=Callback(after_pred=lambda cb: cb.training and alive.append(len(results))))
-        return parameters_to_vector(learn.model.parameters()) - start, alive
+        learn.fit(1, 1e-4, cbs=Callback(after_pred=lambda cb: cb.training and alive(len(results))))
+        return parameters_to_vector(learn.model.parameters()) - start, alive.entries
 
     (expected, batches), (moved, attempts) = trained(), trained(HalfPrecision(torch.float16), *cbs)
     assert len(attempts) > len(batches) and set(attempts) == {1}

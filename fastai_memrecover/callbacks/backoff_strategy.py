@@ -90,6 +90,7 @@ class Backoff(PlanSearch):
         return freed
 
     def after_forward(self) -> None:
+        super().after_forward()
         if self.plan.loss and self._loss is None:
             self._loss = self._loss_scope.enter_context(LossInPieces(self.plan.loss))
 

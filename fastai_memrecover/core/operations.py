@@ -57,12 +57,15 @@ def arguments_of(facts: Facts, args: tuple, kwargs: dict | None) -> dict[str, An
 
 def updated_in(facts: Facts, arguments: dict[str, Any]) -> tuple[str, ...]:
     "The names of the state that this call moves on."
+    if "dropout_state" in facts.updates:  # Once there is one, every RNN is given it
+        return facts.updates if arguments["train"] and arguments["dropout"] else ()
     return facts.updates if arguments.get("training", True) else ()
 
 
 def written_in(facts: Facts, arguments: dict[str, Any]) -> list[Tensor]:
-    "The dense tensors that this call changes."
-    tensors = tensors_in([arguments.get(name) for name in (*facts.writes, *updated_in(facts, arguments))])
+    "The dense tensors that this call changes, apart from cuDNN's own state, which starts afresh after any undo."
+    names = *facts.writes, *updated_in(facts, arguments)
+    tensors = tensors_in([arguments.get(name) for name in names if name != "dropout_state"])
     return list(filter(is_dense, tensors))
 
 

@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['NormBase', 'ConvBase', 'own_parameters', 'own_buffers', 'children_of', 'forward_hooks', 'backward_hooks',
-           'version_of', 'accumulation_hooks', 'schema_of', 'storage_address', 'foreach_add_', 'foreach_mul_',
-           'foreach_copy_', 'foreach_zero_', 'foreach_norm', 'fused_adam_', 'fused_adamw_', 'fused_dropout',
-           'check_and_unscale_', 'subclasses_off', 'torch_functions_off', 'dispatch_modes_off', 'autocast_off',
-           'no_torch_function', 'make_wrapper_subclass', 'backward_pass_now', 'base_of', 'is_compiled', 'convolve',
-           'stored_values', 'PassiveMode', 'function_modes', 'DispatchMode', 'saved_tensors_hooks_now',
+           'version_of', 'gradient_hooks', 'accumulation_hooks', 'schema_of', 'storage_address', 'foreach_add_',
+           'foreach_mul_', 'foreach_copy_', 'foreach_zero_', 'foreach_norm', 'fused_adam_', 'fused_adamw_',
+           'fused_dropout', 'check_and_unscale_', 'subclasses_off', 'torch_functions_off', 'dispatch_modes_off',
+           'autocast_off', 'no_torch_function', 'make_wrapper_subclass', 'backward_pass_now', 'base_of', 'is_compiled',
+           'convolve', 'stored_values', 'PassiveMode', 'function_modes', 'DispatchMode', 'saved_tensors_hooks_now',
            'in_custom_function', 'custom_function_of', 'next_node_number', 'node_number', 'backward_keeps_graph',
            'call_after_backward', 'cpu_has_bf16', 'allocator_settings', 'configure_allocator', 'free_pinned_memory',
            'free_cublas_workspaces', 'stop_workers']
@@ -33,7 +33,7 @@ own_parameters, own_buffers, children_of = attrgetter("_parameters"), attrgetter
 forward_hooks = attrgetter("_forward_pre_hooks", "_forward_hooks")
 backward_hooks = attrgetter("_backward_pre_hooks", "_backward_hooks")
 version_of = attrgetter("_version")  # How often a tensor has been changed in place
-accumulation_hooks = attrgetter("_post_accumulate_grad_hooks")
+gradient_hooks, accumulation_hooks = attrgetter("_backward_hooks"), attrgetter("_post_accumulate_grad_hooks")
 schema_of = attrgetter("_schema")  # Of an operation
 storage_address = vars(torch._C)["_storage_id"]  # Tells a tensor's storage from every other that is alive
 

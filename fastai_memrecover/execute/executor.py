@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanExecutor']
 
-# %% ../../nbs/execute/executor.ipynb #8bf500ca
+# %% ../../nbs/execute/executor.ipynb #20d47728
 import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -19,7 +19,7 @@ from torch import nn
 from ..core.operations import storages_in
 from ..core.patching import HookKey, forwards_replaced
 from ..core.switches import uncompiled
-from ..core.torch_internals import backward_pass_now, saved_tensors_hooks_now
+from ..core.torch_internals import backward_pass_now, in_custom_function, saved_tensors_hooks_now
 from ..core.trees import tensors_in
 from .checked import CheckedCalls
 from .dropping import DROP_ALL, NEVER_KEEP, DropPolicy
@@ -47,6 +47,7 @@ class PlanExecutor:
         self._regions, self._tape = {region.span: region for region in regions}, Tape(storages_in(inputs))
         self._route = partial(route, model, self._regions, device or inputs[0].device, observers)
         self._taping, self._recording, self._forwards = ExitStack(), ExitStack(), dict[nn.Module, Any]()
+        self._runs_again = False  # Will `checkpoint` call a region in the backward pass?
 
     @contextmanager
     def attempt(self) -> Iterator[None]:
@@ -70,11 +71,20 @@ class PlanExecutor:
             self._tape.close()
             self._forwards = {}
 
+    def stop_recording(self) -> None:
+        "Keep all that is saved from now on."
+        self._recording.close()
+
     @contextmanager
-    def backward(self) -> Iterator[None]:
+    def backward(
+        self,
+        may_write: bool = True,  # Can it run code of the user's? If not, the tape need not slow it by watching.
+    ) -> Iterator[None]:
         "The block in which the backward pass runs. The user's `checkpoint` must find the regions there again."
         self._recording.close()
         self._tape.end_forward()
+        if not (may_write or self._runs_again):
+            self._taping.close()
         with forwards_replaced(self._forwards):
             yield
 
@@ -86,7 +96,9 @@ class PlanExecutor:
     def _run_region(self, block: Block, /, *args: Any, **kwargs: Any) -> Any:
         region, hooks = self._regions[block.span], saved_tensors_hooks_now()
         run = self._split if region.pieces > 1 else self._taped
-        if hooks is None or hooks[1] is Saved.tensor or not torch.is_grad_enabled():
+        hooks = hooks if hooks and hooks[1] is not Saved.tensor and torch.is_grad_enabled() else None
+        self._runs_again |= hooks is not None or in_custom_function()
+        if hooks is None:
             return run(region, block, *args, **kwargs)
         if backward_pass_now() >= 0:  # The second run of `checkpoint`, whose graph is thrown away
             region = region._replace(policy=DROP_ALL, keeps_last=False)

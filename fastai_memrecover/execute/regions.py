@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Span', 'Region', 'Unsuitable', 'Block', 'route']
 
-# %% ../../nbs/execute/regions.ipynb #05d8cad7
+# %% ../../nbs/execute/regions.ipynb #c6f3702a
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -17,8 +17,9 @@ from torch import nn
 
 from ..core.patching import Around, HookKey, all_hooks, hooks_intercepted, own_hooks
 from .dropping import KEEP_ALL, DropPolicy
+from ..snapshot.reach import code_of_hook
 from ..snapshot.state import State
-from ..snapshot.state_index import StateIndex, code_of_hook
+from ..snapshot.state_index import StateIndex
 
 # %% ../../nbs/execute/regions.ipynb #9203d25b
 class Span(NamedTuple):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Value', 'View', 'Operation', 'replay', 'Saved']
 
-# %% ../../nbs/execute/replay.ipynb #a8c306ad
+# %% ../../nbs/execute/replay.ipynb #81cc5d85
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from ..core.interrupts import deliver_interrupt
 from fastai_memrecover.core.torch_internals import (
     autocast_off,
     backward_pass_now,
@@ -73,7 +74,8 @@ class Operation:
     ) -> None:
         self.func, self.arguments, self.inputs, self.writes = func, arguments, inputs, writes
         self.number, self.grad_mode = next(_numbers), torch.is_grad_enabled()  # Some kernels save less without it
-        self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # Each with its place among those written and returned
+        # Each with its place among the tensors written and returned, and its strides
+        self.outputs: list[tuple[weakref.ref[Value], int, tuple[int, ...]]] = []
 
     def run(self, storages: dict[Value, UntypedStorage]) -> list[tuple[Value, UntypedStorage]]:
         "Its results that are still of use, given the `storages` of its inputs."
@@ -81,10 +83,17 @@ class Operation:
         with torch.set_grad_enabled(self.grad_mode):
             result = self.func(**arguments)
         results = [*map(arguments.__getitem__, self.writes), *tensors_in(result)]
-        made = [(value, results[at].untyped_storage()) for at, output in self.outputs if (value := output())]
+        made = [(value, _laid_out(results[at], strides)) for output, at, strides in self.outputs if (value := output())]
         if any(storage.nbytes() != value.size for value, storage in made):
             raise RuntimeError(f"{self.func} gave a result of another size when OOMBackoff ran it again.")
         return made
+
+
+def _laid_out(result: Tensor, strides: tuple[int, ...]) -> UntypedStorage:
+    "A backend that was switched off for the first call, as by `cudnn.flags`, may give another layout now."
+    if result.stride() != strides:
+        result = result.new_empty_strided(result.shape, strides).copy_(result)
+    return result.untyped_storage()
 
 
 def _tensors_for(argument: Any, storages: dict[Value, UntypedStorage]) -> Any:
@@ -130,6 +139,7 @@ def replay(target: Value) -> UntypedStorage:
     uses = Counter([target, *(value for operation in operations for value in operation.inputs)])
     with autocast_off():
         for operation in operations:
+            deliver_interrupt()
             _run(operation, target, storages, uses)
             for value in operation.inputs:
                 uses[value] -= 1

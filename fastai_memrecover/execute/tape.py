@@ -76,7 +76,7 @@ class _Scope:
 
 # %% ../../nbs/execute/tape.ipynb #d88d6eba
 class Tape(DispatchMode):
-    "Sees the writes inside its block, which must hold the backward pass too. `recording` makes it drop tensors."
+    "Sees the writes inside its block, which must last while any can come. `recording` makes it drop tensors."
 
     def __init__(self, batch: Container[UntypedStorage] = ()) -> None:
         super().__init__()
@@ -239,5 +239,5 @@ class Tape(DispatchMode):
             if at < len(facts.writes) or (is_worth_it and output.untyped_storage() not in taken):
                 self._replace(storage := output.untyped_storage(), value := Value(storage, operation, chain))
                 value.is_blank = "empty" in facts.name
-                operation.outputs.append((at, weakref.ref(value)))
+                operation.outputs.append((weakref.ref(value), at, output.stride()))
         return result

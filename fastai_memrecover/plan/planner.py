@@ -58,6 +58,7 @@ class Planner:
         self._heavy_hooks: set[HookKey] = set()
         self._failed: list[Plan] = []  # Not yet told to the budget, which needs the profile first
         self._ran_model = self._underestimates = False
+        self.records_loss = True  # `torch.func` refuses to run while saved tensors have hooks
         self.obstacle: str | None = None  # Why the model could not be profiled
 
     def failed(self, plan: Plan | None, raisers: set[HookKey]) -> None:

@@ -98,9 +98,14 @@ class PlanSearch(Strategy):
         self._executor = planner.executor(self.plan, self.model, self.inputs) if self.plan.treats_model else None
         return self._executor.attempt() if self._executor else nullcontext()
 
+    def after_forward(self) -> None:
+        if self._executor and self.planner and not self.planner.records_loss:
+            self._executor.stop_recording()
+
     def backward(self, run: Callable[[], None]) -> None:
         __tracebackhide__ = True
-        with self._executor.backward() if self._executor else nullcontext():
+        may_write = self._snapshot is None or self._snapshot.has_users_code
+        with self._executor.backward(may_write) if self._executor else nullcontext():
             if self._snapshot and self.planner and self.planner.is_tight(self.plan):
                 self._snapshot.gradients.drop_zeros()
             run()
@@ -116,6 +121,8 @@ class PlanSearch(Strategy):
         if isinstance(error, (Unsuitable, Unchecked)) and self.planner:
             self.planner.objection(error)
             return partial(setattr, self, "plan", _AS_USUAL)  # Or it would get the last chances
+        if self._executor and self.planner and self.planner.records_loss and "saved tensor hooks" in str(error):
+            return partial(setattr, self.planner, "records_loss", False)
         if not may_be_out_of_memory(error, self.device):
             return None
         if self._uncertain > _UNCERTAIN_RETRIES:  # Not even the preparations for an attempt fit

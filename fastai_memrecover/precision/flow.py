@@ -99,7 +99,7 @@ class _Tracer(DryRun):
 
     def record_call(self, name: str, module: nn.Module, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         self._calls.append((name, last_layers := self._last_layers.of((args, kwargs))))
-        # A loose weight that is handed down would not be cast when this module is recomputed on its own.
+        # A loose weight that is handed down would not be cast if the user's `checkpoint` ran this module again.
         self._exact |= self._narrowers.of(
             [each for each in tensors_in((args, kwargs)) if not self._last_layers.of(each)]
         )

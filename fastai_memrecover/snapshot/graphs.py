@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['detach_within']
 
-# %% ../../nbs/snapshot/graphs.ipynb #0aa76e93
+# %% ../../nbs/snapshot/graphs.ipynb #9d43cd20
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from ..core.patching import hooks_on
 from ..core.torch_internals import node_number
 from ..core.trees import map_tensors
-from .state_index import StateIndex, code_of_hook
+from .reach import code_of_hook
+from .state_index import StateIndex
 
 # %% ../../nbs/snapshot/graphs.ipynb #6ec94275
 def _detach(since: int, tensor: Tensor) -> Tensor:

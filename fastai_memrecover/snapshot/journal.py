@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['Journal']
 
-# %% ../../nbs/snapshot/journal.ipynb #a4b6b6c0
+# %% ../../nbs/snapshot/journal.ipynb #c290905a
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..core.interrupts import deliver_interrupt
 from ..core.operations import Facts, arguments_of, facts_of, written_in
 from ..core.torch_internals import DispatchMode, storage_address, torch_functions_off
 from ..core.trees import tensors_in
@@ -35,6 +36,7 @@ class Journal(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         __tracebackhide__ = True
+        deliver_interrupt()
         facts = facts_of(func)
         if facts.writes or facts.updates:
             with torch_functions_off():

@@ -5,16 +5,22 @@
 # %% auto #0
 __all__ = ['ModelIndex']
 
-# %% ../../nbs/snapshot/model_index.ipynb #20c5a732
+# %% ../../nbs/snapshot/model_index.ipynb #486ae3ce
 from collections.abc import Hashable, Sequence
 from operator import is_
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..core.patching import hooks_on
-from ..core.torch_internals import forward_hooks, is_compiled, own_parameters
-from .state_index import IdentityCheck, StateIndex, code_of_hook
+from fastai_memrecover.core.torch_internals import (
+    backward_hooks,
+    forward_hooks,
+    gradient_hooks,
+    is_compiled,
+    own_parameters,
+)
+from .reach import code_of_hook
+from .state_index import IdentityCheck, StateIndex
 
 # %% ../../nbs/snapshot/model_index.ipynb #ee088c37
 class ModelIndex:
@@ -29,10 +35,14 @@ class ModelIndex:
         self.modules = modules = list(model.modules()) if model is not None else []
         weights = (weight for module in modules for weight in own_parameters(module).values() if weight is not None)
         self.weights = [] if optimized is None else list(dict.fromkeys([*weights, *optimized]))
-        self.state = StateIndex([*modules, *map(code_of_hook, hooks_on(modules))], stops)
+        registries = [hooks for module in modules for hooks in (*forward_hooks(module), *backward_hooks(module))]
+        hooks = [
+            hook for each in (*registries, *filter(None, map(gradient_hooks, self.weights))) for hook in each.values()
+        ]
+        self.state = StateIndex([*modules, *map(code_of_hook, hooks)], stops)
         self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in self.state.large}
         self.is_compiled = any(map(is_compiled, modules))
-        self._links = IdentityCheck([hooks for module in modules for hooks in forward_hooks(module)])
+        self._links = IdentityCheck(registries)
         self._given = [model, *(optimized or ())]
         self.memo: dict[Hashable, Any] = {}  # For other results that hold for as long as this one does
 

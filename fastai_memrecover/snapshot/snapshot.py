@@ -73,10 +73,13 @@ class Snapshot:
     ) -> None:
         index, rest = cache.indexes(model, optimized, others, stops)
         self.memo = index.memo  # For results that hold as long as the model stays the same
-        self.gradients, self._states = Gradients(index.weights, cache.gradients), [State(index.state), State(rest)]
+        more = [x for x in rest.large if x.requires_grad and optimized is not None]  # Such as a centre loss's
+        self.gradients = Gradients([*dict.fromkeys(index.weights + more)] if more else index.weights, cache.gradients)
+        self._states = [State(index.state), State(rest)]
         self._parts: list[Part] = [*first, RngState(device), AutocastState(device), *self._states]
         # A compiled model is not watched, since its kernels go round the dispatcher.
         compiled, inputs, self._watch = compiled or index.is_compiled, tensors_in(batch), ExitStack()
+        self.has_users_code = index.state.has_users_code or rest.has_users_code
         self._quiet, self._outlines = cache.quiet, [(optimized is None, each.outline) for each in (index.state, rest)]
         self._watches_model = not compiled and (index.state.has_users_code or self._outlines[0] not in self._quiet)
         self._journal: Journal | None = None

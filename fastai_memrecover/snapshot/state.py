@@ -14,7 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.torch_internals import foreach_copy_, storage_address, torch_functions_off
-from .state_index import UNBOUND, StateIndex, names_in
+from .reach import UNBOUND
+from .state_index import StateIndex
 
 # %% ../../nbs/snapshot/state.ipynb #521bb26a
 def _joined(tensors: list[Tensor]) -> Tensor:
@@ -30,6 +31,8 @@ def _refill(container: Any, contents: Any) -> None:
             container[key] = contents[key]
         for key in container.keys() - contents.keys() if len(container) > len(contents) else ():
             del container[key]
+        for key in contents if [*container] != [*contents] else ():  # The order matters to a queue
+            container[key] = container.pop(key)
     elif len(container) != len(contents) or any(a is not b for a, b in zip(container, contents, strict=True)):
         container.clear()
         (container.update if isinstance(container, set) else container.extend)(contents)
@@ -43,7 +46,7 @@ def _copy_back(group: list[Tensor], shapes: list[torch.Size], values: Tensor) ->
     ):
         if tensor.shape != shape:
             tensor.data = old.view(shape).clone()
-        elif 0 not in tensor.stride():
+        elif 0 not in tensor.stride() and not (tensor.is_cpu and tensor.equal(old.view(shape))):  # It may be read-only
             targets.append(tensor.data)
             sources.append(old if len(shape) == 1 else old.view(shape))
     if targets:
@@ -91,7 +94,7 @@ class State:
             return
         frame = frames[-1]
         owner = frame.f_locals.get(frame.f_code.co_varnames[0]) if frame.f_code.co_argcount else None
-        names = {*names_in(frame.f_code), *frame.f_code.co_freevars}
+        names = {*frame.f_code.co_names, *frame.f_code.co_freevars}
         attributes = {} if isinstance(owner, nn.Module) else getattr(owner, "__dict__", {})
         named = [scope[name] for scope in (frame.f_locals, frame.f_globals, attributes) for name in names & {*scope}]
         spared = {id(attributes), *map(id, named)}

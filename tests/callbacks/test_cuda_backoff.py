@@ -7,6 +7,9 @@ import pytest
 import torch
 from fastai.callback.all import Callback, GradientAccumulation, GradientClip, MixUp
 from fastai.losses import CrossEntropyLossFlat
+from fastai.optimizer import SGD
+from fastai.vision.all import DynamicUnet, create_body
+from torchvision.models import efficientnet_b0, resnet34, resnet50
 
 from fastai_memrecover import OOMBackoff, free_memory, limit_memory
 from fastai_memrecover.core.autocast import open_blocks
@@ -61,6 +64,34 @@ def test_large_models_train_with_whole_batch_batchnorm(workload, gib):
     learn, stock, _ = train_within(workload, gib, exact=True)
     torch.testing.assert_close(learn.recorder.losses, stock.recorder.losses, rtol=1e-2, atol=0)
     torch.testing.assert_close(statistics(learn.model), statistics(stock.model), rtol=2e-2, atol=2e-2)
+
+
+def unet():
+    return DynamicUnet(create_body(resnet34(), pretrained=False), 3, (192, 192))
+
+
+@pytest.mark.parametrize(
+    "model, items, share",
+    [(resnet50, 64, share) for share in (0.6, 0.4, 0.2)]
+    + [(model, items, share) for model, items in [(efficientnet_b0, 32), (unet, 16)] for share in (0.6, 0.4)],
+)
+def test_real_models_end_with_stocks_weights_and_buffers_in_float64(model, items, share):
+    def data(count):
+        return torch.randn(count, 3, 192, 192), torch.randint(3, (count, *[192, 192] * (model is unet)))
+
+    def make():
+        return make_learner(model, data, items, (2 * items, 2), device="cuda", opt_func=SGD, lr=1e-4, metrics=None)
+
+    stock, start = make(), torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    stock.fit(1)
+    limit = share * (torch.cuda.max_memory_allocated() - start) / 2**20
+    with pytest.raises(torch.OutOfMemoryError), limit_memory(limit):
+        make().fit(1)
+    free_memory()
+    with limit_memory(limit):
+        (learn := make()).fit(1, cbs=OOMBackoff(exact=True))
+    assert_same(learn, stock, tolerance=1e-7)
 
 
 def test_resnet50_trains_in_2_gib():

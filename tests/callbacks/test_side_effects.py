@@ -1,9 +1,13 @@
 """Side effects happen once, and a block is split only while that changes nothing. Each limit is a real one."""
 
+import gzip
 import sys
 import threading
+import warnings
+from collections import OrderedDict
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,12 +16,15 @@ from fastai.layers import Lambda
 from fastai.optimizer import SGD
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader
 
 from fastai_memrecover import OOMBackoff, free_memory
 from fastai_memrecover.demo import in_child_process, limit_host_memory
+from fastai_memrecover.snapshot.state import State
+from fastai_memrecover.snapshot.state_index import StateIndex
 
 from cards import Card, Cramped, FailOnce
-from learners import assert_same, check_on_small_card, check_with_failures, make_learner, vectors
+from learners import assert_same, check_on_small_card, check_with_failures, make_learner, mlp, vectors
 from side_effects import COUNTING, WRITING, TeacherAndQueue
 
 LAYERS = WRITING | COUNTING
@@ -247,3 +254,55 @@ class SecondView(Callback):
 def test_whatever_builds_a_graph_is_recomputed(options):
     learn, _ = check_on_small_card(0.35, lambda: make_learner(Unstructured, vectors, 256, (512, 2), **options))
     assert learn.oom_backoff.history[0].pieces == 1
+
+
+def test_a_loss_that_uses_torch_func():
+    def loss(pred, target):
+        return F.cross_entropy(pred, target) + torch.func.grad(lambda x: x.tanh().sum())(pred).mean()
+
+    check_on_small_card(0.35, lambda: make_learner(Unstructured, vectors, 256, (512, 2), loss_func=loss), exact=True)
+
+
+class Centres(Callback):
+    "Trains a weight of its own, and keeps a queue in which the order matters."
+
+    run_valid = False
+
+    def before_fit(self):
+        self.centre, self.recent = torch.ones(3).double().requires_grad_(), OrderedDict(a=1, b=2)
+
+    def after_loss(self):
+        self.recent.move_to_end(oldest := next(iter(self.recent)))
+        self.learn.loss_grad = self.loss_grad + self.recent[oldest] * (self.pred - self.centre).square().mean()
+
+    def after_step(self):
+        self.centre.data -= self.centre.grad / 2
+        self.centre.grad = None
+
+
+def test_a_callbacks_own_gradients_and_the_order_of_its_queue():
+    check_with_failures(lambda failing: make_learner(mlp, vectors, cbs=[Centres, FailOnce("backward", [1] * failing)]))
+
+
+def test_streams_iterators_and_read_only_memory_are_left_alone(tmp_path):
+    class Writer(Callback):
+        def after_pred(self):
+            self.file.write(bytes(next(self.numbers).tolist()))
+
+    np.save(tmp_path / "table", np.ones(4))
+    learn = make_learner(mlp, vectors, cbs=[OOMBackoff, writer := Writer(), FailOnce("after_loss", [1], times=2)])
+    with warnings.catch_warnings(), gzip.open(tmp_path / "log", "wb") as writer.file:
+        warnings.simplefilter("ignore")
+        writer.table = torch.from_numpy(np.load(tmp_path / "table.npy", mmap_mode="r"))
+        writer.numbers = iter(DataLoader(range(99), num_workers=1))
+        learn.fit(1)
+    assert list(gzip.decompress((tmp_path / "log").read_bytes())) == list(range(5 + 2))
+
+
+def test_only_the_globals_that_code_uses_are_searched_and_a_long_log_is_not_copied():
+    namespace = {"__name__": "__main__", "data": (data := [1]), "log": (log := [0] * 10**5)}
+    index = StateIndex([eval("lambda x: log.append(x.data)", namespace)])
+    state = State(index)
+    data.append(2), log.append(1)
+    state.restore()
+    assert (data, len(log)) == ([1, 2], 10**5) and all(each is not log for each, _ in index.containers)

@@ -51,7 +51,9 @@ def test_modules():
 def test_tensors():
     x = torch.ones(2, requires_grad=True)
     assert (internals.version_of(x), internals.accumulation_hooks(x)) == (0, None)
-    x.detach().add_(1), x.register_post_accumulate_grad_hook(print)
+    x.detach().add_(1), x.register_post_accumulate_grad_hook(print), x.register_hook(id)
+    assert [*internals.gradient_hooks(x).values()] == [id] and internals.base_of(x[1:]) is internals.base_of(x) is x
+    assert internals.storage_address(x) == internals.storage_address(x.data[1:]) != internals.storage_address(x + 1)
     assert internals.version_of(x) == len(internals.accumulation_hooks(x)) == 1
     internals.stored_values(sparse := torch.eye(2).to_sparse()).mul_(3)
     assert sparse.sum() == 6 and internals.schema_of(torch.ops.aten.add_.Tensor).is_mutable
@@ -100,6 +102,48 @@ def test_dispatch():
 
     assert internals.make_wrapper_subclass(Hollow, (2, 3)).sum() == 7
     assert Mode.__torch_dispatch__ is Mode.dispatch  # Not wrapped for the compiler
+
+
+def test_a_dispatch_mode_may_end_first_and_sets_no_global_flag():
+    class Noting(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(self)
+            return func(*args, **kwargs or {})
+
+    seen, outer = [], Noting().__enter__()
+    with Noting() as inner:
+        outer.__exit__()
+        torch.ones(1)
+        with internals.dispatch_modes_off():
+            torch.ones(1)
+        assert seen == [inner] and not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_compiled_code_stays_compiled_under_a_dispatch_mode():
+    class Idle(internals.DispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
+
+    with Idle():
+        assert torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")(torch.zeros(())) == 1
+    layer = nn.ReLU()
+    assert internals.is_compiled(torch.compile(layer)) and not internals.is_compiled(layer)
+    layer.compile()
+    assert internals.is_compiled(layer)
+
+
+def test_where_autograd_is():
+    class Noting(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: seen.append(internals.in_custom_function()) or x)
+        backward = staticmethod(lambda _, gradient: seen.append(internals.backward_pass_now() >= 0) or gradient)
+
+    seen = []
+    with torch.autograd.graph.saved_tensors_hooks(id, print), torch.autocast("cpu"), internals.autocast_off():
+        assert internals.saved_tensors_hooks_now() == (id, print) and not torch.is_autocast_enabled("cpu")
+    (y := Noting.apply(torch.ones((), requires_grad=True))).backward()
+    assert seen == [True, True] and internals.custom_function_of(y.grad_fn) is Noting
+    with torch.no_grad():
+        assert not internals.in_custom_function() and internals.backward_pass_now() == -1
 
 
 @pytest.mark.parametrize("retain", [False, True])

@@ -14,6 +14,7 @@ from fastai.vision.all import DynamicUnet, create_body
 from torch import nn
 from torchvision.models import resnet18
 
+from fastai_memrecover.core.operations import facts_of, updated_in, written_in
 from fastai_memrecover.execute.dropping import DROP_ALL, NEVER_KEEP, DropPolicy, Threshold
 from fastai_memrecover.execute.tape import Tape
 
@@ -265,3 +266,21 @@ def test_a_graph_from_a_batch_that_is_over_raises_and_pins_nothing():
     assert source() is None
     with pytest.raises(RuntimeError, match="its batch is over"):
         loss.backward()
+
+
+def test_a_backend_that_was_off_for_the_first_pass_changes_no_layout():
+    def without_onednn(self, x):
+        with torch.backends.mkldnn.flags(enabled=False):
+            return self.conv(x).tanh()
+
+    model = Applied(without_onednn, conv=nn.Conv2d(8, 8, 3, dilation=2)).to(memory_format=torch.channels_last)
+    x = torch.randn(4, 8, 9, 9)
+    torch.testing.assert_close(outcome(model, x, DROP_ALL), outcome(model, x))
+
+
+@pytest.mark.parametrize("train, dropout", [(True, 0.5), (True, 0.0), (False, 0.5)])
+def test_the_state_of_cudnns_dropout_is_copied_only_when_it_moves_and_is_no_write(train, dropout):
+    facts = facts_of(torch.ops.aten._cudnn_rnn.default)
+    arguments = {"train": train, "dropout": dropout, "dropout_state": torch.zeros(3)}
+    assert {*arguments} < {*facts.arguments} and written_in(facts, arguments) == []
+    assert updated_in(facts, arguments) == ("dropout_state",) * (train and dropout > 0)

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Span', 'Region', 'Unsuitable', 'Block', 'route']
 
-# %% ../../nbs/execute/regions.ipynb #c6f3702a
+# %% ../../nbs/execute/regions.ipynb #5b3dc5e6
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,13 +17,14 @@ from torch import nn
 
 from ..core.patching import Around, HookKey, all_hooks, hooks_intercepted, own_hooks
 from .dropping import KEEP_ALL, DropPolicy
+from .layer_lists import LayerList
 from ..snapshot.reach import code_of_hook
 from ..snapshot.state import State
 from ..snapshot.state_index import StateIndex
 
 # %% ../../nbs/execute/regions.ipynb #9203d25b
 class Span(NamedTuple):
-    "A module's `forward`, or with a range, some consecutive children of an `nn.Sequential`."
+    "A module's `forward`, or with a range, some consecutive layers of a `LayerList`."
 
     name: str
     start: int = 0
@@ -63,11 +64,7 @@ class Block:
         "Call `handler` in place of its observers inside a block."
         return hooks_intercepted(self.modules, self.observers, handler) if self.observers else nullcontext()
 
-# %% ../../nbs/execute/regions.ipynb #0428ede7
-def _chained(steps: list[Callable], input: Any) -> Any:
-    return reduce(lambda x, step: step(x), steps, input)
-
-
+# %% ../../nbs/execute/regions.ipynb #58cc80c6
 def route(
     model: nn.Module,
     spans: Iterable[Span],  # None of them inside another
@@ -78,7 +75,7 @@ def route(
     "The `forward` that each module needs for `spans` to go through `treat`."
     modules: dict[str, Any] = dict(model.named_modules())
     names = {module: name for name, module in modules.items()}
-    forwards, chains = dict[nn.Module, Callable](), dict[nn.Module, list[Callable]]()
+    forwards, chains = dict[nn.Module, Callable](), dict[nn.Module, Any]()
 
     def treated(span: Span, members: list[nn.Module], run: Callable) -> Callable:
         inside = {names[inner]: inner for member in members for inner in member.modules()}
@@ -89,7 +86,7 @@ def route(
         if span.stop is None:
             forwards[module] = treated(span, [module], module.forward)
         else:
-            members, steps = list(module)[span.start : span.stop], chains.setdefault(module, list(module))
-            steps[span.start : span.stop] = [treated(span, members, partial(_chained, members))]
-            forwards[module] = Around.with_core(module.forward, partial(_chained, steps))
+            chain, part = chains.setdefault(module, LayerList.of(module, module.forward)), span[1:]
+            chain.replace(*part, treated(span, chain.layers[slice(*part)], chain.run(*part)))
+            forwards[module] = Around.with_core(module.forward, chain.run())
     return forwards

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CallProfile', 'MemoryProfile', 'input_size', 'profile_model', 'extrapolated']
 
-# %% ../../nbs/measure/profile.ipynb #2fa992fa
+# %% ../../nbs/measure/profile.ipynb #d0a24754
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..core.interrupts import deliver_interrupt
 from ..core.operations import arguments_of, facts_of, is_users_function, storages_in
-from ..core.patching import Around, HookKey, forwards_wrapped, hook_keys, hooks_intercepted
+from ..core.patching import HookKey, forwards_wrapped, hook_keys, hooks_intercepted
 from fastai_memrecover.core.torch_internals import (
     in_custom_function,
     next_node_number,
@@ -32,8 +32,9 @@ from fastai_memrecover.core.torch_internals import (
 from ..core.trees import tensors_in, versions
 from ..execute.batchnorm import BatchNormCall, BatchNormReplaced
 from ..execute.chunked_gradient import comes_from_product
+from ..execute.layer_lists import LayerList
 from .dry_run import DryRun, batch_size
-from .steps import Step, StepRecorder
+from .steps import Activation, Step, StepRecorder
 from ..snapshot.rng import RngState, has_private_rng
 
 # %% ../../nbs/measure/profile.ipynb #66a19f6b
@@ -43,7 +44,7 @@ class CallProfile:
 
     name: str
     children: list["CallProfile"] = field(default_factory=list)
-    chained: bool = False  # Is it a plain `nn.Sequential`, so that consecutive children can be run as one block?
+    chained: bool = False  # Is it a `LayerList`, so that consecutive children can be run as one block?
     start: int = 0  # Its first step
     stop: int = 0
     inputs: int = 0
@@ -56,7 +57,7 @@ class CallProfile:
     custom: bool = False  # Does it run an autograd function of the user's?
     checkpointed: bool = False  # Did the user's own `checkpoint` call it?
     writes_input: bool = False
-    contained: bool = True  # Does it leave large tensors alone, and call only its own submodules?
+    contained: bool = True  # Does it use only its inputs and submodules, and leave large tensors alone?
 
     @cached_property
     def names(self) -> frozenset[str]:
@@ -100,7 +101,7 @@ class _Profiler(DryRun):
     def __init__(self, model: nn.Module, device: torch.device, inputs: Any) -> None:
         super().__init__(model, device)
         self._modules, self.recorder = dict(model.named_modules()), StepRecorder(inputs)
-        self.stack, self.acting = [CallProfile("")], set[HookKey]()
+        self.stack, self.acting, self._in_attributes = [CallProfile("")], set[HookKey](), set[Activation]()
         # The storages that are computed from the batch's values, and those that are split along their first axis
         self._from_values, self._grouped = WeakSet(storages_in(inputs)), WeakSet[Any]()
         self._in_hook, self._training, self._items = False, torch.is_grad_enabled(), batch_size(inputs)
@@ -130,7 +131,7 @@ class _Profiler(DryRun):
         reentrant = in_custom_function() and not torch.is_grad_enabled()
         call.checkpointed = self._training and (reentrant or (hooks is not None and hooks[1] is not _never_unpacked))
         before, writes = RngState(self.device), (versions(inputs), self.writes_so_far(module))
-        first_node = next_node_number()
+        first_node, given = next_node_number(), recorder.activations_in([inputs, [vars(x) for x in inputs]])
         with ExitStack() as stack:
             self.stack[-1].children.append(call)
             self.stack.append(call)
@@ -143,8 +144,14 @@ class _Profiler(DryRun):
         call.writes_input = versions(inputs) != writes[0]
         called = {self._modules[inner] for inner in call.names}
         call.contained = self.writes_so_far(module) == writes[1] and called <= set(module.modules())
-        is_plain = getattr(Around.core_of(forward), "__func__", None) is nn.Sequential.forward
-        call.chained = isinstance(module, nn.Sequential) and is_plain and len(call.children) == len(module) > 0
+        # A hidden state can be split with the batch, where a U-Net's skip connection cannot.
+        call.contained &= recorder.read_from_before(call.start) <= given | self._in_attributes
+        self._in_attributes |= recorder.activations_in(
+            [value for key, value in vars(module).items() if key != "_modules"]
+        )
+        call.chained = (chain := LayerList.of(module, forward)) is not None and len(call.children) == len(
+            chain.layers
+        ) > 0
         call.random = before.has_moved() or has_private_rng(module) or any(child.random for child in call.children)
         call.custom = self._has_custom_node(output, first_node) or any(child.custom for child in call.children)
         call.opaque |= any(child.opaque for child in call.children)

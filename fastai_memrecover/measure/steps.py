@@ -62,6 +62,15 @@ class StepRecorder:
         "The bytes that the pass has made, that grow with the batch, and that Python still holds."
         return sum(each.size for each in self._activations.values() if each.grows)
 
+    def activations_in(self, tree: Any) -> set[Activation]:
+        "Those that the tensors in `tree` hold now."
+        return {self._activations[storage] for storage in storages_in(tree) if storage in self._activations}
+
+    def read_from_before(self, start: int) -> set[Activation]:
+        "The activations that grow with the batch, and that the steps from `start` on have read but not made."
+        steps = self.steps[start:]
+        return {x for step in steps for x in step.reads if x.grows} - {x for step in steps for x in step.makes}
+
     def note(self, func: Any, args: tuple, arguments: dict[str, Any], result: Any) -> None:
         "Add a step, unless the call makes no activation."
         facts, inputs = facts_of(func), tensors_in(arguments)
@@ -70,7 +79,7 @@ class StepRecorder:
         outputs = [
             *{x.untyped_storage(): x for x in tensors_in([results, result]) if x.layout is torch.strided}.values()
         ]
-        step = Step([self._activations[storage] for storage in taken if storage in self._activations])
+        step = Step([*self.activations_in(inputs)])
         replayable = torch.is_grad_enabled() and is_replayable(func, facts, arguments, inputs)
         for output, is_worth_it in zip(outputs, worth_dropping(outputs), strict=True):
             storage = output.untyped_storage()
@@ -86,4 +95,4 @@ class StepRecorder:
 
     def note_saved(self, tensor: Tensor) -> None:
         "Count `tensor` as saved for the backward pass."
-        self.steps[-1].saves += [self._activations[each] for each in storages_in(tensor) if each in self._activations]
+        self.steps[-1].saves += self.activations_in(tensor)

@@ -34,33 +34,40 @@ class _Splitting(NamedTuple):
 
     random: bool
     batchnorms: tuple[float, ...]  # The limits to try on their number in one block
+    selective: bool  # Does it split only where that pays?
 
     def admits(self, call: CallProfile) -> bool:
         return call.random <= self.random and not call.opaque and not (call.reruns and call.batchnorms)
 
-    def is_needed_for(self, calls: list[CallProfile]) -> bool:
-        "Whether no earlier tier admits all of `calls`."
-        return any(call.random for call in calls) == self.random and any(c.batchnorms for c in calls) == any(
-            self.batchnorms
-        )
+    def is_needed_for(self, blocks: Sequence[ProfiledSpan]) -> bool:
+        "Whether no earlier tier admits all of `blocks`."
+        random = any(call.random for block in blocks for call in block.calls)
+        return random == self.random and any(block.batchnorms for block in blocks) == any(self.batchnorms)
 
 
-_BLOCKWISE = _Splitting(False, (4, 12))
-_TIERS = [None, _Splitting(False, (0,)), _Splitting(True, (0,)), _BLOCKWISE]
-_TIERS += [_Splitting(False, (math.inf,)), _Splitting(True, (math.inf,))]
+_FEW_BATCHNORMS = 4, 12
+_TIERS = [None, *(_Splitting(random, (0,), selective) for random in (False, True) for selective in (True, False))]
+_TIERS += [
+    _Splitting(False, _FEW_BATCHNORMS, True),
+    *(_Splitting(random, (math.inf,), False) for random in (False, True)),
+]
 
 
 def _split_summary(items: int, count: int, blocks: Sequence[ProfiledSpan], recomputes: bool) -> str:
     summary = f"splitting {items} items into {count} pieces of up to {math.ceil(items / count)}"
     summary += ", with recomputing" * recomputes
     if most := max(block.batchnorms for block in blocks):
-        summary += ", sharing BatchNorm statistics" + ", which is slow" * (most > max(_BLOCKWISE.batchnorms))
+        summary += ", sharing BatchNorm statistics" + ", which is slow" * (most > max(_FEW_BATCHNORMS))
     return summary
 
 
 def _levels(inner: int, outer: int, steps: int) -> Iterable[tuple[int, ...]]:
     "Places on two ladders of these lengths, climbing both together in `steps`."
     return dict.fromkeys(tuple(math.ceil((n - 1) * step / steps) for n in (inner, outer)) for step in range(steps + 1))
+
+
+def _pays(block: ProfiledSpan, peak: int) -> bool:
+    return peak > 1.5 * (block.calls[0].inputs + block.calls[-1].outputs)
 
 
 def _ever_leaner(candidates: Iterable[Plan]) -> list[Plan]:
@@ -147,19 +154,19 @@ class PlanCatalog:
         return footprint(self.profile.steps[block.steps], outside=block.calls[0].live).peak
 
     def _splitting(self, splitting: _Splitting, items: int) -> list[Plan]:
-        above, choices = ProfiledSpan.of(CallProfile("", [self.profile.root])), dict[tuple[ProfiledSpan, ...], None]()
+        above, choices = ProfiledSpan.of(CallProfile("", [self.profile.root])), dict[frozenset, Sequence]()
         for limit in splitting.batchnorms:
             peaks = {block: self._peak_of(block) for block in blocks_in(above, splitting.admits, self._refused, limit)}
-            floors = [0.02 * self._whole.peak]
-            if splitting is _BLOCKWISE:
-                peaks = {b: peak for b, peak in peaks.items() if peak > 1.5 * (b.calls[0].inputs + b.calls[-1].outputs)}
-                floors += [share * max(peaks.values(), default=0) for share in (0.2, 0.4, 0.8)]
-            for floor in floors:
-                spans = {block.span for block, peak in peaks.items() if peak >= floor}  # A module may be called twice
-                choices[tuple(block for block in peaks if block.span in spans)] = None
-        needed = (each for each in choices if splitting.is_needed_for([call for b in each for call in b.calls]))
-        plans = [plan for blocks in needed if blocks for plan in self._plans_for(blocks, items, splitting.random)]
-        return _ever_leaner(sorted(plans, key=attrgetter("work"))) if splitting is _BLOCKWISE else plans
+            everything = {block.span for block, peak in peaks.items() if peak >= 0.02 * self._whole.peak}
+            peaks = {block: peak for block, peak in peaks.items() if not splitting.selective or _pays(block, peak)}
+            for share in (0.2, 0.4, 0.8) if splitting.selective else (0,):
+                floor = max(0.02 * self._whole.peak, share * max(peaks.values(), default=0))
+                spans = frozenset(block.span for block, peak in peaks.items() if peak >= floor)
+                if limit or not (splitting.selective and spans == everything):  # The next tier has those
+                    choices[spans] = [block for block in peaks if block.span in spans]
+        needed = (each for each in choices.values() if each and splitting.is_needed_for(each))
+        plans = [plan for blocks in needed for plan in self._plans_for(blocks, items, splitting.random)]
+        return _ever_leaner(sorted(plans, key=attrgetter("work"))) if splitting.selective else plans
 
     def _plans_for(self, blocks: Sequence[ProfiledSpan], items: int, random: bool) -> list[Plan]:
         "Largest pieces first, and for each size, from no recomputing to the most."

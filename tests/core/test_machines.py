@@ -14,7 +14,7 @@ from fastai_memrecover.core.segments import expandable_segments
 from fastai_memrecover.execute.offload import HostCopy
 from fastai_memrecover.precision import batchnorm as fast_batchnorm
 
-from cards import Card, FailOnce
+from cards import Card, FailOnce, Log
 from learners import assert_same, convnet, fit, make_learner, mlp, vectors
 from machines import LINUX, T4, WINDOWS, WSL, cuda_machine, mac, properties
 
@@ -186,13 +186,13 @@ def gtx_1660():
 
 
 def test_fp16_that_fails_in_every_batch_is_given_up(capsys):
-    passes = []
+    passes = Log()
     stock = small_learner(model=gtx_1660)
     stock.fit(1), stock.fit(1)
-    learn = small_learner(HalfPrecision(torch.float16), Callback(after_pred=passes.append), model=gtx_1660)
+    learn = small_learner(HalfPrecision(torch.float16), Callback(after_pred=passes), model=gtx_1660)
     learn.fit(1), learn.fit(1)
     assert_same(learn, stock, tolerance=1e-5)
-    assert len(passes) == 2 * 7 + 3
+    assert len(passes.entries) == 2 * 7 + 3
     assert capsys.readouterr().out == "Half precision fails in every batch: running in fp32.\n"
 
 

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from fastai.callback.core import Callback
 from fastai.layers import ConvLayer, Flatten
 from fastai.optimizer import SGD
+from fastai.vision.models.unet import DynamicUnet
 from timm.layers import BatchNormAct2d
 from torch import nn
 
@@ -178,3 +179,15 @@ def test_the_work_is_linear_in_depth():
     multiples = [multiple(blocks) for blocks in (5, 17, 51)]  # 16, 52 and 154 BatchNorms
     print(multiples)
     assert max(multiples) < 1.25 * min(multiples)
+
+
+def test_a_unet_splits_its_last_layers_and_no_batchnorm():
+    def model():
+        encoder = nn.Sequential(*(ConvLayer(a, b, stride=2) for a, b in [(3, 8), (8, 8), (8, 8)]))
+        return DynamicUnet(encoder, 3, (32, 32))
+
+    def data(count):
+        return torch.randn(count, 3, 32, 32), torch.randint(3, (count, 32, 32))
+
+    learn, _ = check_on_small_card(0.45, lambda: make_learner(model, data, items=(32, 2), metrics=None), exact=True)
+    assert all(change.pieces > 1 and "BatchNorm" not in change.plan for change in learn.oom_backoff.history)

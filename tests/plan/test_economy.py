@@ -71,7 +71,7 @@ def test_recomputing_inside_pieces_is_offered_where_it_frees_much_or_pieces_are_
         plan
         for tier in catalog.tiers(items, x.numel(), exact=False)
         for plan in tier
-        if plan.tier == 1 and plan.pieces == 2
+        if plan.tier == 2 and plan.pieces == 2
     ]
     assert halves and any("recomputing" in plan.summary for plan in halves) is offered
 

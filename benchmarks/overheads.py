@@ -88,6 +88,13 @@ def small_tabular():
     return learn
 
 
+class Wrapped(torch.nn.Sequential):
+    "A `forward` of the user's, so that every operation of the model is watched."
+
+    def forward(self, *inputs):
+        return self[0](*inputs)
+
+
 class Waits(Callback):
     "Counts the waits for the GPU in the last training batch, and notes its peak memory."
 
@@ -140,6 +147,9 @@ def import_seconds():
 
 if __name__ == "__main__":
     print(f"Small tabular model: {cost_of_guarding(small_tabular(), rounds=25)}")
+    learn = small_tabular()
+    learn.model = Wrapped(learn.model)
+    print(f"The same with a forward of the user's: {cost_of_guarding(learn, rounds=25)}")
     if DEVICE.type == "cuda":
         print(f"ResNet-50: {cost_of_guarding(RESNET50.learner(11, 0, DEVICE).to_fp16(init_scale=256), rounds=3)}")
     safety = [CleanUpUnhandledException, OOMBackoff]

@@ -93,7 +93,7 @@ class Announcer:
         if not (self._last or failures or plan.backs_off):
             return False
         (last, largest), size = self._last.get(phase, (Plan(), 0)), input_size(inputs)
-        if plan.summary == last.summary and (plan.backs_off or not failures):
+        if (plan.summary, plan.effect) == (last.summary, last.effect) and (plan.backs_off or not failures):
             self._last[phase] = plan, max(size, largest)
             return False
         if news := bool(failures) or size >= largest or plan.effect > last.effect:

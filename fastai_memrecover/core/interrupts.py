@@ -55,15 +55,17 @@ def _set_handler(handler: Any) -> None:
 class InterruptGuard:
     "Applies the table above inside a block. Blocks nest, and each end delivers. Only the main thread gets signals."
 
+    _is_installed = False
     _previous: Any = None
     _outermost: FrameType | None = None  # That of the block, while it runs
 
     def __enter__(self) -> None:
-        if current_thread() is main_thread():
+        if current_thread() is main_thread() and not InterruptGuard._is_installed:  # Asking for the handler is slow
             handler = signal.getsignal(signal.SIGINT)
-            if callable(handler) and not isinstance(handler, InterruptGuard):
+            if callable(handler):
                 self._previous, self._outermost = handler, sys._getframe(1)
                 _set_handler(self)
+                InterruptGuard._is_installed = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
@@ -76,6 +78,7 @@ class InterruptGuard:
 
     def __exit__(self, kind: type | None, *_: Any) -> None:
         if self._previous is not None:
+            InterruptGuard._is_installed = False
             handler: Any = signal.getsignal(signal.SIGINT)
             if handler is self:  # Unless a callback has installed its own
                 _set_handler(self._previous)

@@ -6,7 +6,6 @@
 __all__ = ['PlanExecutor']
 
 # %% ../../nbs/execute/executor.ipynb #20d47728
-import math
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -116,7 +115,7 @@ class PlanExecutor:
     def _split(self, region: Region, block: Block, /, *args: Any, **kwargs: Any) -> Any:
         layout, calls = self._probed[block.span]
         block = replace(block, run=partial(calls.run, block.run))
-        waiting = region._replace(policy=DropPolicy((NEVER_KEEP, *region.policy.thresholds)[:2], math.inf))
+        waiting = region._replace(policy=DropPolicy((NEVER_KEEP, *region.policy.thresholds)[:2]))
         self._tape.keep((args, kwargs))
         if region.lockstep:
             output = run_in_lockstep(

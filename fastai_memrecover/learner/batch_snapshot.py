@@ -54,7 +54,7 @@ def batch_snapshot(learn: Learner, device: torch.device, cache: SnapshotCache, c
     callbacks = [
         each for each in learn.cbs if _has_repeated_code(each.__class__) or not _REPEATED.isdisjoint(vars(each))
     ]
-    others, stops = [original_loss(learn), *callbacks], [learn, learn.dls, learn.dl, learn.opt, learn.cbs]
+    others, stops = [original_loss(learn), *callbacks], [learn, learn.dls, vars(learn).get("dl"), learn.opt, learn.cbs]
     if callbacks:  # They may keep their state on the Learner
         others.append(vars(learn))
         stops += [learn.xb, learn.yb, *(each for each in learn.cbs if each not in callbacks)]

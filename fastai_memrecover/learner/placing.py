@@ -75,6 +75,8 @@ def place(
 def place_model(learn: Learner, device: torch.device) -> None:
     "Move all of the model to `device`, or none of it."
     model, home = learn.model, device_of(learn.model)
+    if all(weight.device == device for weight in model.parameters()):
+        return
     try:
         place(
             learn,

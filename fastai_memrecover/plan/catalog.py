@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanCatalog']
 
-# %% ../../nbs/plan/catalog.ipynb #1130d027
+# %% ../../nbs/plan/catalog.ipynb #368bebdf
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -16,8 +16,8 @@ from ..execute.dropping import DropPolicy
 from ..execute.loss import LossPlan
 from ..execute.regions import Region, Span
 from ..measure.profile import CallProfile, MemoryProfile
-from .blocks import ProfiledSpan, blocks_in, collapsed
-from .footprint import CALL_OVERHEAD, Footprint, best_footprints, footprint
+from .blocks import ProfiledSpan, SplitPass, blocks_in, collapsed
+from .footprint import best_footprints, footprint
 from .plans import Effect, Plan, piece_counts
 
 # %% ../../nbs/plan/catalog.ipynb #c8eeff14
@@ -183,7 +183,7 @@ class PlanCatalog:
             if any(block.batchnorms for block in blocks):  # Lockstep is so slow that recomputing around it comes first
                 levels = product(dict.fromkeys([0, len(inners) - 1]), range(len(outers)))
             for (inner, outer), keeps_last in product(levels, [False] if blocks[-1].batchnorms else [True, False]):
-                split = _Split(blocks, places, inners[inner], outers[outer], count, items, keeps_last)
+                split = SplitPass(blocks, places, inners[inner], outers[outer], count, items, keeps_last)
                 regions = (*split.regions(), *self._from_under_checkpoints(split.outer.policy, blocks))
                 summary = _split_summary(items, count, blocks, bool(inner or outer))
                 plan = Plan(split.outer.policy, regions, summary, 0, split.work(steps), effect=Effect(random))
@@ -194,37 +194,3 @@ class PlanCatalog:
                 last = [plan for plan in last if "recomputing" not in plan.summary]
             plans, last = plans + last, leaner
         return plans + last
-
-
-class _Split(NamedTuple):
-    "Some blocks in `count` pieces, with the footprints of each of them whole and of the pass around them."
-
-    blocks: Sequence[ProfiledSpan]
-    places: list[int]
-    inner: list[Footprint]
-    outer: Footprint
-    count: int  # type: ignore[assignment]
-    items: int
-    keeps_last: bool
-
-    def regions(self) -> Iterable[Region]:
-        policy, last = self.inner[0].policy, self.blocks[-1]
-        regions = (
-            Region(b.span, self.count, policy, b.batchnorms > 0, self.keeps_last and b is last) for b in self.blocks
-        )
-        return {region.span: region for region in regions}.values()
-
-    def peak_and_kept(self, training: bool) -> tuple[float, float]:
-        share = math.ceil(self.items / self.count) / self.items
-        last_piece = self.inner[-1].kept * share * self.keeps_last
-        parts = zip(self.blocks, self.places, self.inner, strict=True)
-        peaks = (self.outer.held[at] + block.live_when_split(each.peak * share, training) for block, at, each in parts)
-        return max(self.outer.peak + last_piece, *peaks), self.outer.kept + last_piece
-
-    def work(self, steps: Sequence[Any]) -> float:
-        "Lockstep goes through half a block for each BatchNorm: forward, in a replay, and twice over backward."
-        work = self.outer.work
-        for block, inner in zip(self.blocks, self.inner, strict=True):
-            once = sum(step.work + CALL_OVERHEAD * self.count for step in steps[block.steps])
-            work += (once + inner.work) * (1 + 2 * block.batchnorms)
-        return work

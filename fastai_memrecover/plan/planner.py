@@ -78,9 +78,12 @@ class Planner:
             calls.sealed = True
 
     def objection(self, error: Unsuitable | Unchecked) -> None:
-        "Learn that a part of the plan is not to be used, or not until it has been probed again."
-        assert self._catalog is not None
-        (self._lapsed.add if isinstance(error, Unchecked) else self._catalog.refuse)(error.args[0])
+        "Learn that a part of the plan is not to be used, or not until the model has been measured again."
+        if isinstance(error, Unchecked):
+            self._catalog = None
+            self._lapsed.add(error.args[0])
+        elif self._catalog:
+            self._catalog.refuse(error.args[0])
 
     def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool) -> Plan | None:
         "The best plan for `model(*inputs)` in `room` bytes, or None if all have failed."

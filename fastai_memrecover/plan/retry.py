@@ -71,7 +71,7 @@ class Retry:
         while True:
             try:
                 self._snapshot = self._snapshot or self._take_snapshot()  # This too can run out of memory
-                with self._snapshot.watching(), ExitStack() as applied:
+                with self._snapshot.watch.attempt(), ExitStack() as applied:
                     for strategy in self.strategies:
                         applied.enter_context(strategy.applied(self._snapshot))
                     deliver_interrupt()
@@ -93,7 +93,7 @@ class Retry:
     def after_forward(self) -> None:
         "The model has returned."
         if self._snapshot:
-            self._snapshot.after_forward()
+            self._snapshot.watch.after_forward()
         for strategy in self.strategies:
             strategy.after_forward()
 
@@ -101,7 +101,7 @@ class Retry:
         "Have `run` do the backward pass, inside each strategy's part in it."
         __tracebackhide__ = True
         if self._snapshot:
-            self._snapshot.stop_watching()
+            self._snapshot.watch.stop()
         for strategy in reversed(self.strategies):
             run = partial(strategy.backward, run)
         run()

@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['UNBOUND', 'is_users', 'can_be_wound_back', 'code_of_hook', 'Variable', 'variables_of']
 
-# %% ../../nbs/snapshot/reach.ipynb #7f35179e
+# %% ../../nbs/snapshot/reach.ipynb #df39e93a
 import dis
 import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
 # %% ../../nbs/snapshot/reach.ipynb #1b3708a9
 _LIBRARIES = {"torch", "torchvision", "fastai", "fastcore", "fasttransform", "fastai_memrecover"}
-_PLAIN_STANDARD = {"types", "argparse", "collections"}  # The standard library's records and containers
+# Of the standard library, only records and containers are entered.
+_NEVER_ENTERED = sys.stdlib_module_names - {"types", "argparse", "collections"} | {"fastai_memrecover"}
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Thread, threading.Event
 
 
@@ -29,17 +30,17 @@ def is_users(module_name: str | None) -> bool:
     return package == "__main__" or not installed
 
 
-def _is_resource(kind: type) -> bool:
+@lru_cache(2**10)
+def _is_resource(kind: Any) -> bool:
     return any(not is_users(base.__module__) and {"close", "__next__"} & {*vars(base)} for base in kind.__mro__)
 
 
-def can_be_wound_back(kind: type, attributes: dict[str, Any]) -> bool:
+def can_be_wound_back(kind: Any, attributes: dict[str, Any]) -> bool:
     "Whether an object of this `kind` is no more than its `attributes`."
     held, package = set(map(type, attributes.values())), kind.__module__.partition(".")[0]
     if _is_resource(kind) or any(issubclass(each, _LOCKS) for each in held):
         return False
-    is_foreign = package == "fastai_memrecover" or package in sys.stdlib_module_names - _PLAIN_STANDARD
-    return is_users(kind.__module__) or not (is_foreign or any(map(_is_resource, held)))
+    return is_users(kind.__module__) or not (package in _NEVER_ENTERED or any(map(_is_resource, held)))
 
 
 def code_of_hook(hook: Callable) -> Callable:
@@ -64,7 +65,7 @@ class Variable(NamedTuple):
         return cls(name, partial(getattr, owner, name, UNBOUND), partial(setattr, owner, name))
 
 
-@cache
+@lru_cache(2**12)
 def _globals_named(code: CodeType) -> frozenset[str]:
     "`co_names` has attributes too, and would take `x.data` for a notebook's `data`."
     names = frozenset(each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL"))

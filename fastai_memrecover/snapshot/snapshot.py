@@ -5,10 +5,9 @@
 # %% auto #0
 __all__ = ['Part', 'SnapshotCache', 'Snapshot']
 
-# %% ../../nbs/snapshot/snapshot.ipynb #b6f165ac
+# %% ../../nbs/snapshot/snapshot.ipynb #565c78aa
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
@@ -17,12 +16,12 @@ from torch import Tensor, nn
 from ..core.autocast import AutocastState
 from ..core.trees import tensors_in
 from .gradients import GradientRecord, Gradients
-from .journal import Journal
 from .model_index import ModelIndex
 from .rng import RngState
 from .state import State
 from .state_index import StateIndex
 from .tensors import TensorBackup
+from .watch import Watch
 
 # %% ../../nbs/snapshot/snapshot.ipynb #ade83a3b
 class Part(Protocol):
@@ -37,20 +36,23 @@ class SnapshotCache:
     def __init__(self) -> None:
         self.gradients = GradientRecord()
         self.written: defaultdict[tuple, dict[int, bool]] = defaultdict(dict)
-        self.quiet: set[Hashable] = set()  # The outlines of a library's code that has written to no large tensor
-        self.forget_objects()
-
-    def forget_objects(self) -> None:
-        "Hold on to nothing of the model. Call it when a loop over batches ends."
+        self.quiet: defaultdict[bool, set[Hashable]] = defaultdict(set)  # For `Watch`, in training and out of it
         self.model_index: ModelIndex | None = None
         self._rest: tuple[list[int], StateIndex] | None = None  # With the ids of its roots
+
+    def forget_objects(self) -> None:
+        "Hold on to no tensor and none of the user's objects. Call it when a loop over batches ends."
+        self.model_index = None
+        if self._rest and not self._rest[1].is_inert:
+            self._rest = None
 
     def indexes(
         self, model: nn.Module | None, optimized: Sequence[Tensor] | None, others: Sequence[Any], stops: Sequence[Any]
     ) -> tuple[ModelIndex, StateIndex]:
         "That of the model and that of the `others`, each searched again only if it has changed."
         if not (self.model_index and self.model_index.is_current(model, optimized)):
-            self.model_index, self._rest = ModelIndex(model, optimized, stops), None
+            self.forget_objects()
+            self.model_index = ModelIndex(model, optimized, stops)
         if not (self._rest and self._rest[0] == [*map(id, others)] and self._rest[1].is_current()):
             self._rest = [*map(id, others)], StateIndex(others, [*stops, *self.model_index.modules])
         return self.model_index, self._rest[1]
@@ -72,42 +74,22 @@ class Snapshot:
         compiled: bool = False,  # Will the model be compiled, though it is not now?
     ) -> None:
         index, rest = cache.indexes(model, optimized, others, stops)
+        training, compiled, inputs = optimized is not None, compiled or index.is_compiled, tensors_in(batch)
         self.memo = index.memo  # For results that hold as long as the model stays the same
-        more = [x for x in rest.large if x.requires_grad and optimized is not None]  # Such as a centre loss's
+        self.has_users_code = index.state.has_users_code or rest.has_users_code
+
+        more = [x for x in rest.large if x.requires_grad and training]  # Such as a centre loss's
         self.gradients = Gradients([*dict.fromkeys(index.weights + more)] if more else index.weights, cache.gradients)
         self._states = [State(index.state), State(rest)]
-        self._parts: list[Part] = [*first, RngState(device), AutocastState(device), *self._states]
-        # A compiled model is not watched, since its kernels go round the dispatcher.
-        compiled, inputs, self._watch = compiled or index.is_compiled, tensors_in(batch), ExitStack()
-        self.has_users_code = index.state.has_users_code or rest.has_users_code
-        self._quiet, self._outlines = cache.quiet, [(optimized is None, each.outline) for each in (index.state, rest)]
-        self._watches_model = not compiled and (index.state.has_users_code or self._outlines[0] not in self._quiet)
-        self._journal: Journal | None = None
-        if self._watches_model or rest.has_users_code or self._outlines[1] not in self._quiet:
-            covered = (address for state in self._states for address in state.covered())
-            self._journal = Journal([*inputs, *index.state.large, *rest.large], covered)
+        self.watch = Watch(self._states[0], self._states[1], inputs, cache.quiet[training], compiled)
+        self._parts: list[Part] = [*first, RngState(device), AutocastState(device), *self._states, self.watch]
+
         large = {"batch": dict(enumerate(inputs)), "model": index.large, "rest": {id(x): x for x in rest.large}}
         self._backups = [
-            TensorBackup(tensors, cache.written[optimized is None, name], suspected=compiled and name != "rest")
+            TensorBackup(tensors, cache.written[training, name], suspected=compiled and name != "rest")
             for name, tensors in large.items()
             if tensors
         ]
-
-    def watching(self) -> ExitStack:
-        "The block in which an attempt runs."
-        if self._journal and self._watches_model:
-            self._watch.enter_context(self._journal)
-        return self._watch
-
-    def after_forward(self) -> None:
-        "Watch the loss and the callbacks, even if the model was not."
-        if self._journal and not self._watches_model:
-            self._watch.close()
-            self._watch.enter_context(self._journal)
-
-    def stop_watching(self) -> None:
-        "End the watch before the backward pass, which would take more time and memory under it."
-        self._watch.close()
 
     def spare_raiser(self, error: Exception) -> None:
         "Leave alone the notes of code that raised `error` on purpose."
@@ -116,19 +98,15 @@ class Snapshot:
 
     def restore(self) -> bool:
         "Undo an attempt. Returns False if that is impossible: it changed a large tensor unseen, as no earlier one did."
-        for part in *self._parts, *filter(None, [self._journal]), self.gradients:
+        for part in *self._parts, self.gradients:
             part.restore()
-        seen = set(self._journal.written if self._journal else ())
-        return sum(backup.restore(seen) for backup in self._backups) == len(self._backups)
+        return sum(backup.restore(self.watch.written()) for backup in self._backups) == len(self._backups)
 
     def commit(self) -> None:
         "Learn from the attempt that succeeded, and free every copy."
-        self.stop_watching()
+        written = self.watch.written()
+        self.watch.commit()
         self.gradients.commit()
-        seen = set(self._journal.written if self._journal else ())
         for backup in self._backups:
-            backup.commit(seen)
-        if self._journal and not (seen or self._journal.moved()):
-            pairs = zip(self._outlines, self._states, [self._watches_model, True], strict=True)
-            self._quiet.update(outline for outline, state, seen in pairs if seen and not state.index.has_users_code)
-        self._parts, self._states, self._backups, self._journal = [], [], [], None
+            backup.commit(written)
+        self._parts, self._states, self._backups = [], [], []

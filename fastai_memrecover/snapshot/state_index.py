@@ -62,17 +62,24 @@ class StateIndex:
         self.small: defaultdict[tuple, list[Tensor]] = defaultdict(list)  # By type, dtype and device
         self.large: list[Tensor] = []  # With all weights
         self.has_users_code, self._array_room = False, _ALL_ARRAYS
-        self._kinds, seen = list(map(type, roots)), {id(stop): stop for stop in stops}
+        self._kinds, self._has_stopped, stops, seen = list(map(type, roots)), False, set(map(id, stops)), {}
         self._waiting = [(root, False) for root in roots]  # Each with whether a library's object holds it
         while self._waiting:
             value, in_library = self._waiting.pop()
-            if id(value) not in seen and self._visit(value, in_library):
+            if id(value) in stops:
+                self._has_stopped = True
+            elif id(value) not in seen and self._visit(value, in_library):
                 seen[id(value)] = value
         self._identities = IdentityCheck([container for container, _ in self.containers])
 
     def is_current(self) -> bool:
         "Whether a new search would find the same."
         return self._identities.is_unchanged() and all(each.get() is value for each, value in self.variables)
+
+    @cached_property
+    def is_inert(self) -> bool:
+        "Whether it holds no tensor, no array and no code of the user's, not even among its stops."
+        return not (self.has_users_code or self.small or self.large or self.accessors or self._has_stopped)
 
     @cached_property
     def outline(self) -> int:

@@ -164,6 +164,18 @@ def test_a_block_that_starts_to_write_is_split_no_longer(name):
         learn.fit(1, cbs=OOMBackoff)
 
 
+def test_dropout_that_is_switched_on_later_is_announced_or_refused():
+    def train(exact):
+        switch = Callback(before_batch=lambda cb: setattr(cb.model.inner[1], "p", 0.5 * (cb.iter > 0)))
+        learn = make_learner(lambda: Cramped(nn.Sequential(nn.Linear(6, 3), nn.Dropout()), lambda _: 5), vectors)
+        learn.fit(1, cbs=[backoff := OOMBackoff(exact=exact), switch])
+        return [(change.batch, change.effect.name) for change in backoff.history if change.phase == "training"]
+
+    assert train(exact=False) == [(0, "NONE"), (1, "MASKS")]
+    with pytest.raises(torch.OutOfMemoryError, match="training batch 1"):
+        train(exact=True)
+
+
 def test_a_block_that_counts_its_items_is_not_split():
     def counted(x):
         sizes.append(len(x))

@@ -30,11 +30,11 @@ class Activations(Callback):
     "Follows the results of the first layer, and counts those that are alive after each forward pass."
 
     def before_fit(self):
-        self.results, self.counts = weakref.WeakSet(), []
+        self.results, self.counts = weakref.WeakSet(), Log()
         self.model[0][0][0].register_forward_hook(lambda *call: self.results.add(call[-1].untyped_storage()))
 
     def after_pred(self):
-        self.counts.append(len(self.results))
+        self.counts(len(self.results))
 
 
 def failing(device, *cbs):
@@ -45,7 +45,7 @@ def failing(device, *cbs):
 def test_a_retry_has_the_memory_of_the_failed_pass(device, cbs):
     learn = failing(device, OOMBackoff, *cbs)
     learn.fit(1)
-    assert learn.oom_backoff.history and max(learn.activations.counts) == 1
+    assert learn.oom_backoff.history and max(learn.activations.counts.entries) == 1
 
 
 @SET_UPS

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..core.interrupts import deliver_interrupt
 from fastai_memrecover.core.operations import (
     Facts,
     arguments_of,
@@ -190,7 +189,6 @@ class Tape(DispatchMode):
         facts, kwargs = facts_of(func), kwargs or {}
         if facts.is_view:
             return func(*args, **kwargs)
-        deliver_interrupt()
         records = self._scope.is_open() and (torch.is_grad_enabled() or in_custom_function())
         if not (records or facts.writes or facts.updates):
             return func(*args, **kwargs)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core.interrupts import deliver_interrupt
 from ..core.operations import Facts, arguments_of, facts_of, written_in
 from ..core.torch_internals import DispatchMode, storage_address, torch_functions_off
 from ..core.trees import tensors_in
@@ -36,7 +35,6 @@ class Journal(DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         __tracebackhide__ = True
-        deliver_interrupt()
         facts = facts_of(func)
         if facts.writes or facts.updates:
             with torch_functions_off():

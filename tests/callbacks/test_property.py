@@ -71,6 +71,7 @@ class FailingOperations(Outside, TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         allocates = any(not value.alias_info and str(value.type) == "Tensor" for value in func._schema.returns)
+        allocates &= not torch.is_inference_mode_enabled()  # An undo, which takes memory only on the host
         self.count += self.armed and allocates
         if self.armed and allocates and self.count in self.schedule:
             self.failures += 1

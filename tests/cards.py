@@ -70,7 +70,7 @@ class Card(Outside, TorchDispatchMode):
 
     @contextmanager
     def installed(self):
-        with mock.patch("fastai_memrecover.core.backends._host_room", lambda: self.limit - self.used), self:
+        with mock.patch("fastai_memrecover.core.backends.host_room", lambda: self.limit - self.used), self:
             yield self
 
 

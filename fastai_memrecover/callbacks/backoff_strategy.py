@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BackoffState', 'Backoff']
 
-# %% ../../nbs/callbacks/backoff_strategy.ipynb #f26a7f69
+# %% ../../nbs/callbacks/backoff_strategy.ipynb #9d07979f
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -28,9 +28,11 @@ from ..learner.output import say
 from ..learner.placing import make_room
 from ..learner.wrapping import WrappingCallback
 from ..plan.planner import Planner
+from ..plan.plans import Effect, Plan
 from ..plan.retry import Remedy
 from ..plan.search import NothingFits, PlanSearch
 from ..snapshot.gradients import zero_gradients
+from ..snapshot.rng import has_private_rng
 from ..snapshot.snapshot import Snapshot
 
 # %% ../../nbs/callbacks/backoff_strategy.ipynb #8be8910d
@@ -118,10 +120,23 @@ class Backoff(PlanSearch):
         raise torch.OutOfMemoryError(nothing_fits(self._phase, self._batch, self)) from first
 
     def succeeded(self) -> None:
+        plan, beyond_reach = self._as_followed(), self._beyond_reach()
         self._loss_scope.close()
         super().succeeded()
         self._cap.close()  # What follows cannot be attempted again, so it is better slow than stopped
-        if self._state.announcer.is_news(self._phase, plan := self.plan, self.inputs, self.failures):
-            where = self._phase, self._learn.epoch, self._batch
-            self._callback.record(change := Change(*where, plan.summary, plan.effect, plan.pieces, self.failures))
+        if self._state.announcer.is_news(self._phase, plan, self.inputs, self.failures, beyond_reach):
+            where, how = (self._phase, self._learn.epoch, self._batch), (plan.summary, plan.effect, plan.pieces)
+            self._callback.record(change := Change(*where, *how, self.failures, beyond_reach))
             say(self._learn, str(change))
+
+    def _as_followed(self) -> Plan:
+        "An undo and a recorded draw both set the GPU's generator, which starts cuDNN's own stream afresh."
+        sets_generator = self.device.type == "cuda" and (self.failures or self.has_measured or self.plan.treats_model)
+        if sets_generator and any(map(has_private_rng, self.model.modules())):
+            return self.plan._replace(effect=Effect.MASKS)
+        return self.plan
+
+    def _beyond_reach(self) -> tuple[str, ...]:
+        "What the user's code can change for good, if it has run more than once."
+        repeats = self.failures or self.has_measured or self.plan.pieces > 1
+        return tuple(sorted(self._snapshot.beyond_reach)) if repeats and self._snapshot else ()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HalfState', 'HalfBatch']
 
-# %% ../../nbs/callbacks/half_strategy.ipynb #bceac7bd
+# %% ../../nbs/callbacks/half_strategy.ipynb #1d534213
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,6 +14,7 @@ import torch
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from .messages import may_be_repeated
 from ..core.device import device_of
 from ..core.patching import forwards_replaced
 from ..core.torch_internals import backward_hooks, children_of, next_node_number
@@ -58,6 +59,8 @@ class HalfState:
     def __init__(self) -> None:
         self.scale, self.fp32_batches, self.dropped = LossScale(), Fp32Batches(), DroppedZeros()
         self._flows: dict[bool, tuple[tuple, Flow]] = {}  # For training and for validation
+        self.repeats = False  # Has the user's code run more than once for the batch at hand?
+        self.named: set[str] = set()  # The kinds of object beyond an undo's reach that the user has been told of
         self.first_node = 0  # Of the graph, before `before_batch`
         self.end_fit()
 
@@ -78,8 +81,10 @@ class HalfState:
 
     def _flow(self, model: nn.Module, inputs: tuple) -> Flow:
         traced, flow = self._flows.get(model.training, (None, None))
-        if traced != (outline := _outline(model)) and (flow := trace_flow(model, inputs, {}, device_of(model))):
-            self._flows[model.training] = outline, flow
+        if traced != (outline := _outline(model)):
+            self.repeats = True
+            if flow := trace_flow(model, inputs, {}, device_of(model)):
+                self._flows[model.training] = outline, flow
         return flow or Flow.guessed(model)
 
 
@@ -95,6 +100,7 @@ class HalfBatch(Strategy):
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
         learn, state = self._learn, self._state
         self._forwards = state.forwards(learn, self._setup) if self._in_half else {}
+        self._beyond_reach = snapshot.beyond_reach
         with zero_grad_replaced(learn.opt, state.dropped.drop), self._forward_scope:  # Dropping beats zeroing
             self._forward_scope.enter_context(forwards_replaced(self._forwards))
             yield
@@ -130,6 +136,11 @@ class HalfBatch(Strategy):
             detach_pass(learn, since=self._first_node)
 
     def remedy_for(self, error: Exception) -> Remedy | None:
+        remedy = self._safer_way(error)
+        self._state.repeats |= remedy is not None
+        return remedy
+
+    def _safer_way(self, error: Exception) -> Remedy | None:
         if isinstance(error, Overflow):
             return partial(setattr, self, "_in_half", error.curable)  # If so, by the smaller scale
         if not self._in_half:
@@ -149,7 +160,10 @@ class HalfBatch(Strategy):
         self._use(setup)
 
     def succeeded(self) -> None:
-        self._done = True
+        self._done, repeats, self._state.repeats = True, self._state.repeats, False
+        if repeats and not self._beyond_reach <= self._state.named:
+            self._state.named |= self._beyond_reach
+            say(self._learn, f"HalfPrecision ran batch {self._learn.iter} again. {may_be_repeated(self._beyond_reach)}")
         self._state.dropped.refill()
         if self._setup.dtype is not torch.float32 and (self._in_half or not has_overflowed(self._learn.pred)):
             self._state.fp32_batches.note(not self._in_half, self._learn.training)

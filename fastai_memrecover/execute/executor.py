@@ -37,14 +37,14 @@ class PlanExecutor:
         model: nn.Module,
         inputs: tuple,
         policy: DropPolicy,  # For all that is outside `regions`
-        regions: Collection[Region] = (),
-        observers: Collection[HookKey] = (),
-        probed: Mapping[Span, tuple[Layout, CheckedCalls]] | None = None,  # For the regions that are split
-        device: torch.device | None = None,
+        regions: Collection[Region],
+        observers: Collection[HookKey],
+        probed: Mapping[Span, tuple[Layout, CheckedCalls]],  # For the regions that are split
+        device: torch.device,
     ) -> None:
-        self._model, self._policy, self._probed = model, policy, probed or {}
+        self._model, self._policy, self._probed = model, policy, probed
         self._regions, self._tape = {region.span: region for region in regions}, Tape(storages_in(inputs))
-        self._route = partial(route, model, self._regions, device or inputs[0].device, observers)
+        self._route = partial(route, model, self._regions, device, observers)
         self._taping, self._recording, self._forwards = ExitStack(), ExitStack(), dict[nn.Module, Any]()
         self._runs_again = False  # Will `checkpoint` call a region in the backward pass?
 
@@ -118,9 +118,8 @@ class PlanExecutor:
         waiting = region._replace(policy=DropPolicy((NEVER_KEEP, *region.policy.thresholds)[:2]))
         self._tape.keep((args, kwargs))
         if region.lockstep:
-            output = run_in_lockstep(
-                block, partial(self._taped, waiting), self._tape.keep, layout, region, args, kwargs
-            )
+            run_piece = partial(self._taped, waiting)
+            output = run_in_lockstep(block, run_piece, self._tape.keep, layout, region, args, kwargs)
         else:
             regions = [waiting] * (region.pieces - 1) + [region if region.keeps_last else waiting]
             runs = [partial(self._taped, each, block) for each in regions]

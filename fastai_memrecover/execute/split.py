@@ -72,9 +72,8 @@ def run_in_pieces(
     "Run each piece of the batch from the same module state, and join the outputs."
     modules, inputs = block.modules, list(zip(tensors_in((args, kwargs)), layout.inputs, strict=False))
     items = {x.size(axis) for x, axis in inputs if axis is not None and axis < x.ndim}
-    if (
-        len(items) != 1 or max(items) < 2 or len(tensors_in((args, kwargs))) != len(layout.inputs)
-    ):  # Not the call that was probed
+    is_as_probed = len(items) == 1 and len(tensors_in((args, kwargs))) == len(layout.inputs)
+    if not is_as_probed or max(items) < 2:
         return runs[0](*args, **kwargs)
     sizes = [size for size in piece_sizes(items.pop(), len(runs)) if size]
     columns = [[x] * len(sizes) if axis is None else x.split(sizes, axis) for x, axis in inputs]

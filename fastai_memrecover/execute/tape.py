@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Tape']
 
-# %% ../../nbs/execute/tape.ipynb #5f4da9b3
+# %% ../../nbs/execute/tape.ipynb #db9d27cd
 import weakref
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -39,7 +39,7 @@ from fastai_memrecover.core.torch_internals import (
     version_of,
 )
 from ..core.trees import tensors_in
-from .dropping import KEEP_ALL, DropPolicy, chain_after
+from .dropping import KEEP_ALL, DropPolicy, chain_after, chain_once_dropped
 from .replay import Operation, Saved, Value, View
 from .replayable import draw, draws_numbers, is_replayable, worth_dropping
 
@@ -79,10 +79,8 @@ class Tape(DispatchMode):
 
     def __init__(self, batch: Container[UntypedStorage] = ()) -> None:
         super().__init__()
-        self._batch, self._scope = (
-            batch,
-            _Scope(KEEP_ALL),
-        )  # Like the weights, `batch` is taken to have no foreign writer
+        self._batch = batch  # Like the weights, it is taken to have no foreign writer
+        self._scope = _Scope(KEEP_ALL)
         # The value of each storage by its id. A value that can be made again lives as long as its storage.
         self._values, self._dropped = WeakValueDictionary[int, Value](), WeakSet[Saved]()
         self._recipes, self._exposed = WeakKeyDictionary[UntypedStorage, Value](), WeakSet[UntypedStorage]()
@@ -177,8 +175,7 @@ class Tape(DispatchMode):
             if not value.replays and scope.is_open():
                 value.replays = scope.policy.replays(value.chain, value.size)
                 scope.dropped += value.size * (value.replays > 0)
-                if value.replays == 1:
-                    value.chain = value.chain[0], 0
+                value.chain = chain_once_dropped(value.chain, value.replays)
             if not value.replays:
                 self._keep(tensor.untyped_storage())
                 return Saved(tensor, None, scope.checked)

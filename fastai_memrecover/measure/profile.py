@@ -149,9 +149,8 @@ class _Profiler(DryRun):
         self._in_attributes |= recorder.activations_in(
             [value for key, value in vars(module).items() if key != "_modules"]
         )
-        call.chained = (chain := LayerList.of(module, forward)) is not None and len(call.children) == len(
-            chain.layers
-        ) > 0
+        chain = LayerList.of(module, forward)
+        call.chained = chain is not None and len(call.children) == len(chain.layers) > 0
         call.random = before.has_moved() or has_private_rng(module) or any(child.random for child in call.children)
         call.custom = self._has_custom_node(output, first_node) or any(child.custom for child in call.children)
         call.opaque |= any(child.opaque for child in call.children)

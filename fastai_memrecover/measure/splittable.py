@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['nearly_equal', 'probe']
 
-# %% ../../nbs/measure/splittable.ipynb #61bd9c45
+# %% ../../nbs/measure/splittable.ipynb #56cddcab
+import math
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableSequence, Sequence
@@ -202,10 +203,12 @@ def _unless_it_fails(test: Callable[[], Any], device: torch.device) -> Any:
             raise
         return None
 
-# %% ../../nbs/measure/splittable.ipynb #251ab9f9
-def _is_faint(tensor: Any) -> bool:
-    usable = isinstance(tensor, Tensor) and not nn.parameter.is_lazy(tensor) and is_dense(tensor)
-    return usable and tensor.is_floating_point() and tensor.numel() > 0 and max(-tensor.min(), tensor.max()) < 1e-3
+# %% ../../nbs/measure/splittable.ipynb #38ab8958
+def _is_faint(tensor: Any, at_most: float = math.inf) -> bool:
+    "Whether `tensor` has `at_most` so many values, and all are near zero."
+    if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or not is_dense(tensor):
+        return False
+    return tensor.is_floating_point() and 0 < tensor.numel() <= at_most and max(-tensor.min(), tensor.max()) < 1e-3
 
 
 def _raise_faint_weights(model: nn.Module) -> None:
@@ -213,7 +216,7 @@ def _raise_faint_weights(model: nn.Module) -> None:
         weight.data = torch.randn_like(weight) * weight[0].numel() ** -0.5 if weight.ndim else weight + 1
     for module in model.modules():  # A schedule may keep its factor in a tensor
         for gate in [*module.buffers(recurse=False), *vars(module).values()]:
-            if isinstance(gate, Tensor) and not nn.parameter.is_lazy(gate) and gate.numel() == 1 and _is_faint(gate):
+            if _is_faint(gate, at_most=1):
                 gate.data.add_(0.5)
 
 

@@ -94,7 +94,7 @@ class PlanCatalog:
         saved = {each for step in profile.steps for each in step.saves}
         self._saved, self._fixed = sum(x.size for x in saved), sum(x.size for x in saved if not x.grows)
         self._refused: set[Any] = set() if profile.ends_in_product else {LossPlan.CHUNKED_GRADIENT}
-        self._smallest = 1
+        self._smallest, self._peaks = 1, dict[ProfiledSpan, int]()
         self._tiers: dict[tuple[int, int], list[Plan]] = {}
         self.calls: dict[Span, list[CallProfile]] = {}  # Of each span that a plan splits
 
@@ -151,19 +151,23 @@ class PlanCatalog:
         return _ever_leaner(candidates)
 
     def _peak_of(self, block: ProfiledSpan) -> int:
-        return footprint(self.profile.steps[block.steps], outside=block.calls[0].live).peak
+        if block not in self._peaks:
+            self._peaks[block] = footprint(self.profile.steps[block.steps], outside=block.calls[0].live).peak
+        return self._peaks[block]
 
     def _splitting(self, splitting: _Splitting, items: int) -> list[Plan]:
         above, choices = ProfiledSpan.of(CallProfile("", [self.profile.root])), dict[frozenset, Sequence]()
         for limit in splitting.batchnorms:
-            peaks = {block: self._peak_of(block) for block in blocks_in(above, splitting.admits, self._refused, limit)}
-            everything = {block.span for block, peak in peaks.items() if peak >= 0.02 * self._whole.peak}
+            blocks = blocks_in(above, splitting.admits, self._refused, limit)
+            peaks = {block: self._peak_of(block) for block in blocks}
+            peaks = {block: peak for block, peak in peaks.items() if peak >= 0.02 * self._whole.peak}
+            everything = {block.span for block in peaks}
             peaks = {block: peak for block, peak in peaks.items() if not splitting.selective or _pays(block, peak)}
             for share in (0.2, 0.4, 0.8) if splitting.selective else (0,):
-                floor = max(0.02 * self._whole.peak, share * max(peaks.values(), default=0))
+                floor = share * max(peaks.values(), default=0)
                 spans = frozenset(block.span for block, peak in peaks.items() if peak >= floor)
                 if limit or not (splitting.selective and spans == everything):  # The next tier has those
-                    choices[spans] = [block for block in peaks if block.span in spans]
+                    choices[spans] = [block for block in blocks if block.span in spans]
         needed = (each for each in choices.values() if each and splitting.is_needed_for(each))
         plans = [plan for blocks in needed for plan in self._plans_for(blocks, items, splitting.random)]
         return _ever_leaner(sorted(plans, key=attrgetter("work"))) if splitting.selective else plans
@@ -191,6 +195,6 @@ class PlanCatalog:
             leaner = _ever_leaner(candidates)
             # Recomputing that at best frees less than one step to smaller pieces takes longer than that step.
             if last and last[-1].need > leaner[0].need and items // count >= 2:
-                last = [plan for plan in last if "recomputing" not in plan.summary]
+                last = [plan for plan in last if not plan.recomputes]
             plans, last = plans + last, leaner
         return plans + last

@@ -5,11 +5,19 @@
 # %% auto #0
 __all__ = ['CALL_OVERHEAD', 'Footprint', 'footprint', 'best_footprints']
 
-# %% ../../nbs/plan/footprint.ipynb #65d6edb8
+# %% ../../nbs/plan/footprint.ipynb #027ff81d
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..execute.dropping import KEEP_ALL, NO_CHAIN, Chain, DropPolicy, Threshold, chain_after
+from fastai_memrecover.execute.dropping import (
+    KEEP_ALL,
+    NO_CHAIN,
+    Chain,
+    DropPolicy,
+    Threshold,
+    chain_after,
+    chain_once_dropped,
+)
 from ..measure.steps import Activation, Step
 
 # %% ../../nbs/plan/footprint.ipynb #b53c3080
@@ -52,7 +60,7 @@ class _Forward:
                     may_drop = each in self.makers and policy.is_open(self.dropped)
                     if replays := may_drop and policy.replays(chains[each], each.size):
                         self.replays[each], self.dropped = replays, self.dropped + each.size
-                        chains[each] = chains[each] if replays > 1 else (chains[each][0], 0)
+                        chains[each] = chain_once_dropped(chains[each], replays)
                     else:
                         self.makers.pop(each, None), chains.pop(each, None)
 

@@ -40,6 +40,11 @@ class Plan(NamedTuple):
         return bool(self.policy.thresholds or self.regions)
 
     @property
+    def recomputes(self) -> bool:
+        "Whether it drops more than splitting itself does."
+        return any(each.policy.thresholds for each in (self, *self.regions))
+
+    @property
     def backs_off(self) -> bool:
         "Whether anything is done differently from stock fastai."
         return self.treats_model or bool(self.loss)

@@ -50,6 +50,7 @@ class PlanSearch(Strategy):
         self._planners, self._has_loss = planners, has_loss
         self._snapshot: Snapshot | None = None
         self._executor: PlanExecutor | None = None
+        self.has_measured = False  # Has the model had a dry run?
         self.start_over()
 
     def start_over(self) -> None:
@@ -89,6 +90,7 @@ class PlanSearch(Strategy):
             raise NothingFits from self._first_error
         plan = planner.choose(self.model, self.inputs, self.room(snapshot), self.exact)
         if planner.take_ran_model():
+            self.has_measured = True
             raise StartAgain
         if plan is None and self.failures:  # The last plan gets further chances, since the shortage may pass
             self._uncertain += 1

@@ -36,7 +36,7 @@ def detach_within(
         getattr(each, "__dict__", {}) for each in (*holders, *(getattr(hook, "__self__", hook) for hook in hooks))
     ]
     values = [value for place in places for value in place.values()]
-    values += [container for container, _ in StateIndex([*map(code_of_hook, hooks)], stops).containers]
+    values += [container for container, _ in StateIndex([*map(code_of_hook, hooks)], stops, quick=True).containers]
     detach = partial(map_tensors, partial(_detach, since))
     for place in filter(lambda each: isinstance(each, dict), places + values):
         for key, value in list(place.items()):

@@ -31,6 +31,7 @@ class ModelIndex:
         model: nn.Module | None,
         optimized: Sequence[Tensor] | None,  # The optimizer's weights, or None if there will be no gradients
         stops: Sequence[Any] = (),  # Objects not to search
+        quick: bool = False,
     ) -> None:
         self.modules = modules = list(model.modules()) if model is not None else []
         weights = (weight for module in modules for weight in own_parameters(module).values() if weight is not None)
@@ -39,7 +40,7 @@ class ModelIndex:
         hooks = [
             hook for each in (*registries, *filter(None, map(gradient_hooks, self.weights))) for hook in each.values()
         ]
-        self.state = StateIndex([*modules, *map(code_of_hook, hooks)], stops)
+        self.state = StateIndex([*modules, *map(code_of_hook, hooks)], stops, quick)
         self.large = {hash((id(tensor), tensor.shape, tensor.requires_grad)): tensor for tensor in self.state.large}
         self.is_compiled = any(map(is_compiled, modules))
         self._links = IdentityCheck(registries)

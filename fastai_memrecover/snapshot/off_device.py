@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OffDeviceCopy']
 
-# %% ../../nbs/snapshot/off_device.ipynb #77589592
+# %% ../../nbs/snapshot/off_device.ipynb #8a681555
 import os
 import tempfile
 import weakref
@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.backends import backend_of
+from ..core.backends import backend_of, host_room
+from ..core.trees import size_of
 
 # %% ../../nbs/snapshot/off_device.ipynb #dba5e902
 _SMALL, _PART_BYTES = 2**16, 2**20
@@ -49,7 +50,7 @@ class OffDeviceCopy:
         dense = [tensor for tensor in tensors.values() if tensor.layout is torch.strided]
         in_the_way = sum(tensor.nbytes for tensor in dense if backend_of(tensor.device).shares_host_memory)
         self._file: Any = None
-        if in_the_way > _SMALL:
+        if in_the_way > _SMALL or size_of(dense) > max(_SMALL, host_room() / 4):
             with suppress(OSError):  # If the disk is full, memory will have to do
                 self._file = tempfile.TemporaryFile()  # noqa: SIM115
                 weakref.finalize(self, self._file.raw.close)

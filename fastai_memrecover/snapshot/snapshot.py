@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['Part', 'SnapshotCache', 'Snapshot']
 
-# %% ../../nbs/snapshot/snapshot.ipynb #565c78aa
+# %% ../../nbs/snapshot/snapshot.ipynb #ec335af5
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from operator import itemgetter
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..core.autocast import AutocastState
+from ..core.operations import is_dense
 from ..core.trees import tensors_in
 from .gradients import GradientRecord, Gradients
 from .model_index import ModelIndex
@@ -47,15 +49,25 @@ class SnapshotCache:
             self._rest = None
 
     def indexes(
-        self, model: nn.Module | None, optimized: Sequence[Tensor] | None, others: Sequence[Any], stops: Sequence[Any]
+        self,
+        model: nn.Module | None,
+        optimized: Sequence[Tensor] | None,
+        others: Sequence[Any],
+        stops: Sequence[Any],
+        quick: bool,
     ) -> tuple[ModelIndex, StateIndex]:
         "That of the model and that of the `others`, each searched again only if it has changed."
-        if not (self.model_index and self.model_index.is_current(model, optimized)):
+        index, ids = self.model_index, [*map(id, others)]
+        if not (index and index.state.serves_as(quick) and index.is_current(model, optimized)):
             self.forget_objects()
-            self.model_index = ModelIndex(model, optimized, stops)
-        if not (self._rest and self._rest[0] == [*map(id, others)] and self._rest[1].is_current()):
-            self._rest = [*map(id, others)], StateIndex(others, [*stops, *self.model_index.modules])
-        return self.model_index, self._rest[1]
+            index = self.model_index = ModelIndex(model, optimized, stops, quick)
+        if not (self._rest and self._rest[0] == ids and self._rest[1].serves_as(quick) and self._rest[1].is_current()):
+            self._rest = ids, StateIndex(others, [*stops, *index.modules], quick)
+        return index, self._rest[1]
+
+
+def _is_buffer(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and is_dense(tensor)
 
 
 class Snapshot:
@@ -72,12 +84,14 @@ class Snapshot:
         stops: Sequence[Any] = (),  # What those can reach, and is none of the snapshot's business
         first: Sequence[Part] = (),  # Restored before the rest
         compiled: bool = False,  # Will the model be compiled, though it is not now?
+        quick: bool = True,  # Is the batch expected to fit, so that there is no time to copy bulky state?
     ) -> None:
-        index, rest = cache.indexes(model, optimized, others, stops)
+        index, rest = cache.indexes(model, optimized, others, stops, quick)
         training, compiled, inputs = optimized is not None, compiled or index.is_compiled, tensors_in(batch)
         self.memo = index.memo  # For results that hold as long as the model stays the same
         self.has_users_code = index.state.has_users_code or rest.has_users_code
 
+        self.beyond_reach = index.state.beyond_reach | rest.beyond_reach
         more = [x for x in rest.large if x.requires_grad and training]  # Such as a centre loss's
         self.gradients = Gradients([*dict.fromkeys(index.weights + more)] if more else index.weights, cache.gradients)
         self._states = [State(index.state), State(rest)]
@@ -85,11 +99,12 @@ class Snapshot:
         self._parts: list[Part] = [*first, RngState(device), AutocastState(device), *self._states, self.watch]
 
         large = {"batch": dict(enumerate(inputs)), "model": index.large, "rest": {id(x): x for x in rest.large}}
-        self._backups = [
-            TensorBackup(tensors, cache.written[training, name], suspected=compiled and name != "rest")
-            for name, tensors in large.items()
-            if tensors
-        ]
+        self._backups = []
+        for name, tensors in filter(itemgetter(1), large.items()):
+            # The user's code may hand a buffer to a kernel that goes round the dispatcher.
+            exposed = [key for key in tensors if _is_buffer(tensors[key])] if self.has_users_code else []
+            suspected = tensors if compiled and name != "rest" else () if quick or name == "batch" else exposed
+            self._backups.append(TensorBackup(tensors, cache.written[training, name], suspected, exposed))
 
     def spare_raiser(self, error: Exception) -> None:
         "Leave alone the notes of code that raised `error` on purpose."
@@ -100,7 +115,8 @@ class Snapshot:
         "Undo an attempt. Returns False if that is impossible: it changed a large tensor unseen, as no earlier one did."
         for part in *self._parts, self.gradients:
             part.restore()
-        return sum(backup.restore(self.watch.written()) for backup in self._backups) == len(self._backups)
+        written = self.watch.written()
+        return sum(backup.restore(written) for backup in self._backups) == len(self._backups)
 
     def commit(self) -> None:
         "Learn from the attempt that succeeded, and free every copy."

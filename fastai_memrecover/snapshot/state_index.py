@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IdentityCheck', 'StateIndex']
 
-# %% ../../nbs/snapshot/state_index.ipynb #8d5a95d2
+# %% ../../nbs/snapshot/state_index.ipynb #daf56229
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -19,16 +19,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..core.backends import host_room
 from ..core.operations import is_dense
 from ..core.torch_internals import children_of, own_buffers, own_parameters
 from ..core.trees import CONSTANTS
-from .reach import Variable, can_be_wound_back, is_users, variables_of
+from .reach import Variable, can_be_wound_back, is_users, may_feed_a_pass, variables_of
 
 # %% ../../nbs/snapshot/state_index.ipynb #218df868
 _BOOKKEEPING = frozenset(vars(nn.Module()))
-# Longer containers are logs and tables. Their items are not searched, and of the longest only the length is noted.
+# A quick index does not search the items of a longer container, and of the longest it notes only the length.
 _LONGEST_SEARCHED, _LONGEST_COPIED = 256, 2**16
 _LARGEST_TENSOR, _ALL_ARRAYS = 2**16, 2**22  # The bytes to copy for every batch
+
+
+_CODE = FunctionType, MethodType, BuiltinMethodType, partial, staticmethod, classmethod, property, type
 
 
 def _shorten(container: Any, length: int) -> None:
@@ -53,24 +57,32 @@ class IdentityCheck:
 class StateIndex:
     "The containers, variables, tensors and random number generators that `roots` can reach, short of `stops`."
 
-    def __init__(self, roots: Sequence[Any], stops: Iterable[Any] = ()) -> None:
+    def __init__(self, roots: Sequence[Any], stops: Iterable[Any] = (), quick: bool = False) -> None:
         self.containers: list[tuple[Any, Any]] = []  # Each with a shallow copy
         self.variables: list[tuple[Variable, Any]] = []  # Each with its value
-        self.accessors: list[
-            tuple[Callable, Callable]
-        ] = []  # How to get and set a generator's state, an array or a length
+        self.accessors: list[tuple[Callable, Callable]] = []  # To get and set an RNG state, an array or a length
         self.small: defaultdict[tuple, list[Tensor]] = defaultdict(list)  # By type, dtype and device
         self.large: list[Tensor] = []  # With all weights
-        self.has_users_code, self._array_room = False, _ALL_ARRAYS
+        self.has_users_code, self._passed_over = False, set[str]()
+        self._quick, self._has_bulk, self._array_bytes = quick, False, 0
         self._kinds, self._has_stopped, stops, seen = list(map(type, roots)), False, set(map(id, stops)), {}
-        self._waiting = [(root, False) for root in roots]  # Each with whether a library's object holds it
+        self._waiting: list[tuple] = [(root, None) for root in roots]  # Each with the library class that holds it
         while self._waiting:
-            value, in_library = self._waiting.pop()
+            value, library = self._waiting.pop()
             if id(value) in stops:
                 self._has_stopped = True
-            elif id(value) not in seen and self._visit(value, in_library):
+            elif id(value) not in seen and self._visit(value, library):
                 seen[id(value)] = value
         self._identities = IdentityCheck([container for container, _ in self.containers])
+
+    def serves_as(self, quick: bool) -> bool:
+        "Whether it is what a `quick` or a thorough search would have made."
+        return quick == self._quick or not self._has_bulk
+
+    @property
+    def beyond_reach(self) -> set[str]:
+        "The kinds of object that the user's code could change, and that it has passed over."
+        return self._passed_over if self.has_users_code else set()
 
     def is_current(self) -> bool:
         "Whether a new search would find the same."
@@ -87,10 +99,17 @@ class StateIndex:
         values = (value for _, copy in self.containers for value in (copy.values() if isinstance(copy, dict) else copy))
         return hash((*self._kinds, *(value if type(value) in CONSTANTS else type(value) for value in values)))
 
-    def _follow(self, values: Iterable[Any], in_library: bool = False) -> None:
-        self._waiting += [(value, in_library) for value in values if type(value) not in CONSTANTS]
+    def _follow(self, values: Iterable[Any], library: type | None = None) -> None:
+        self._waiting += [(value, library) for value in values if type(value) not in CONSTANTS]
 
-    def _visit(self, value: Any, in_library: bool) -> bool:
+    def _skips(self, is_bulk: bool, name: str) -> bool:
+        "Whether to pass over something that a quick index has no time for if it `is_bulk`."
+        self._has_bulk |= is_bulk
+        if is_bulk and self._quick:
+            self._passed_over.add(name)
+        return is_bulk and self._quick
+
+    def _visit(self, value: Any, library: type | None) -> bool:
         "Note the state that `value` has, and go on to what it holds. Returns False to leave it for another path."
         kind = type(value)
         if issubclass(kind, Tensor):
@@ -98,31 +117,38 @@ class StateIndex:
         elif issubclass(kind, nn.Module):
             self._visit_module(value)
         elif issubclass(kind, (tuple, dict, list, set, deque)):
-            self._visit_container(value, in_library)
+            self._visit_container(value, library)
         elif kind is np.ndarray:
-            if value.flags.writeable and value.nbytes <= self._array_room:
-                self.accessors.append((value.copy, partial(np.copyto, value)))
-                self._array_room -= value.nbytes
+            self._visit_array(value)
         elif accessors := _generator_accessors(value):
             self.accessors.append(accessors)
-        elif issubclass(
-            kind, (FunctionType, MethodType, BuiltinMethodType, partial, staticmethod, classmethod, property, type)
-        ):
+        elif issubclass(kind, _CODE):
             self._visit_code(value)
-        elif in_library and not is_users(kind.__module__):
+        elif library and not is_users(kind.__module__):
+            self._passed_over.update([library.__name__] * may_feed_a_pass(kind))
             return False
         else:
             self._visit_object(value)
         return True
 
-    def _visit_container(self, container: Any, in_library: bool) -> None:
-        is_dict = isinstance(container, dict)
-        if len(container) <= _LONGEST_SEARCHED:
-            self._follow(container.values() if is_dict else container, in_library)
-        if len(container) <= _LONGEST_COPIED and not isinstance(container, tuple):
+    def _visit_container(self, container: Any, library: type | None) -> None:
+        is_dict, name = isinstance(container, dict), f"long {type(container).__name__}"
+        values = container.values() if is_dict else container
+        if self._skips(len(container) > _LONGEST_COPIED, name):
+            if not isinstance(container, (tuple, set)):
+                self.accessors.append((container.__len__, partial(_shorten, container)))
+            return
+        if not isinstance(container, tuple):
             self.containers.append((container, dict(container) if is_dict else list(container)))
-        elif not isinstance(container, (tuple, set)):
-            self.accessors.append((container.__len__, partial(_shorten, container)))
+        if not (CONSTANTS.issuperset(map(type, values)) or self._skips(len(container) > _LONGEST_SEARCHED, name)):
+            self._follow(values, library)
+
+    def _visit_array(self, array: np.ndarray) -> None:
+        if array.flags.writeable and not self._skips(self._array_bytes + array.nbytes > _ALL_ARRAYS, "large array"):
+            if array.nbytes > _ALL_ARRAYS and self._array_bytes + array.nbytes > host_room() / 4:
+                return self._passed_over.add("large array")
+            self.accessors.append((array.copy, partial(np.copyto, array)))
+            self._array_bytes += array.nbytes
 
     def _visit_tensor(self, tensor: Tensor) -> None:
         if nn.parameter.is_lazy(tensor) or not (tensor.is_leaf and is_dense(tensor)):
@@ -164,10 +190,10 @@ class StateIndex:
     def _visit_object(self, owner: Any) -> None:
         kind, attributes = type(owner), vars(owner) if type(owner).__dictoffset__ else {}
         if issubclass(kind, ModuleType) or not can_be_wound_back(kind, attributes):
-            return
+            return self._passed_over.update([kind.__name__] * may_feed_a_pass(kind))
         if kind.__dictoffset__:
             self.containers.append((attributes, attributes.copy()))
-        self._follow([kind, *attributes.values()], not is_users(kind.__module__))
+        self._follow([kind, *attributes.values()], None if is_users(kind.__module__) else kind)
         for base in kind.__mro__ if is_users(kind.__module__) else ():
             slots = (name for name, value in vars(base).items() if type(value) is MemberDescriptorType)
             self._add(Variable.attribute(owner, name) for name in slots if is_users(base.__module__))

@@ -5,18 +5,29 @@
 # %% auto #0
 __all__ = ['TensorBackup']
 
-# %% ../../nbs/snapshot/tensors.ipynb #69f72dfb
-from collections.abc import Container, Mapping
+# %% ../../nbs/snapshot/tensors.ipynb #98241e29
+from collections.abc import Container, Iterable, Mapping
 from contextlib import suppress
 from itertools import compress
 from operator import ne
 
+import torch
 from torch import Tensor
 
 from ..core.torch_internals import storage_address, subclasses_off, version_of
 from .off_device import OffDeviceCopy
 
-# %% ../../nbs/snapshot/tensors.ipynb #85eeff06
+# %% ../../nbs/snapshot/tensors.ipynb #8c880a28
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _checksum(tensor: Tensor) -> Tensor:
+    "The sum of its bits as integers. It takes no memory, does not wait for the GPU, and no change is lost in rounding."
+    with subclasses_off():
+        values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+        return values.view(dtype := _INTEGERS[values.element_size()]).sum(dtype=dtype)
+
+
 class TensorBackup:
     "Some tensors, as they are now."
 
@@ -24,12 +35,13 @@ class TensorBackup:
         self,
         tensors: Mapping[int, Tensor],
         written: dict[int, bool],  # For each key of `tensors` that is known: has a pass changed it unseen?
-        suspected: bool,  # Is one that is not known to be copied?
+        suspected: Container[int],  # The keys to copy unless they are known
+        summed: Iterable[int] = (),  # Those to take a checksum of
     ) -> None:
         self._tensors, self._written = tensors, written
         self._copied: list[int] = []
-        self._versions = self._versions_now()
-        if at_risk := [key for key in tensors if written.get(key, suspected)] if written or suspected else []:
+        self._versions, self._checksums = self._versions_now(), {key: _checksum(tensors[key]) for key in summed}
+        if at_risk := [key for key in tensors if written.get(key, key in suspected)] if written or suspected else []:
             with suppress(RuntimeError, MemoryError):  # A precaution must not be what stops the fit
                 self._backup, self._copied = OffDeviceCopy({key: tensors[key] for key in at_risk}), at_risk
 
@@ -57,6 +69,7 @@ class TensorBackup:
     def restore(self, seen: Container[int] = ()) -> bool:
         "Put the values back. Returns False if one has changed unseen, and there is no copy of it."
         changed = self._changed(seen)
+        changed.update(key for key, old in self._checksums.items() if not old.equal(_checksum(self._tensors[key])))
         self._written.update(dict.fromkeys(changed, True))
         for key in changed.intersection(self._copied):
             self._backup.copy_to(key, self._tensors[key])

@@ -1,6 +1,7 @@
 """Side effects happen once, and a block is split only while that changes nothing. Each limit is a real one."""
 
 import gzip
+import queue
 import sys
 import threading
 import warnings
@@ -8,6 +9,7 @@ from collections import OrderedDict
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,14 +20,14 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
-from fastai_memrecover import OOMBackoff, free_memory
+from fastai_memrecover import HalfPrecision, OOMBackoff, free_memory
 from fastai_memrecover.demo import in_child_process, limit_host_memory
 from fastai_memrecover.snapshot.state import State
 from fastai_memrecover.snapshot.state_index import StateIndex
 
 from cards import Card, Cramped, FailOnce
 from learners import assert_same, check_on_small_card, check_with_failures, make_learner, mlp, vectors
-from side_effects import COUNTING, WRITING, TeacherAndQueue
+from side_effects import COUNTING, WRITING, LateBank, TeacherAndQueue
 
 LAYERS = WRITING | COUNTING
 
@@ -311,9 +313,89 @@ def test_streams_iterators_and_read_only_memory_are_left_alone(tmp_path):
     assert list(gzip.decompress((tmp_path / "log").read_bytes())) == list(range(5 + 2))
 
 
+class Remembers(Callback):
+    "Adds to the loss what `advance` gives for its `memory`."
+
+    run_valid = False
+
+    def __init__(self, memory, advance):
+        self.memory, self.advance = memory, advance
+
+    def after_loss(self):
+        self.learn.loss_grad = self.loss_grad * (1 + float(self.advance(self.memory)) / 8)
+
+
+def add_to_the_last(memory):
+    memory[-1][0] += 1
+    return memory[-1][0]
+
+
+def add_to_a_cell(frame):
+    frame.loc[0, "count"] += 1
+    return frame.loc[0, "count"]
+
+
+BULKY = {
+    "large array": lambda: (np.zeros((2**20, 1)), add_to_the_last),
+    "long list": lambda: ([[0] for _ in range(2**16 + 1)], add_to_the_last),
+    "long dict": lambda: ({key: [0] for key in range(-300, 0)}, add_to_the_last),
+}
+UNCOPYABLE = {
+    "generator": lambda: ((each for each in range(99)), next),
+    "DataFrame": lambda: (pd.DataFrame({"count": [0]}), add_to_a_cell),
+    "Queue": lambda: (queue.Queue(), lambda memory: memory.put(1) or memory.qsize()),
+}
+
+
+def remembering(kind, failing_batches):
+    return make_learner(
+        mlp, vectors, cbs=[Remembers(*(BULKY | UNCOPYABLE)[kind]()), FailOnce("backward", failing_batches)]
+    )
+
+
+@pytest.mark.parametrize("kind", BULKY)
+def test_bulky_state_is_undone_in_the_first_batch(kind, capsys):
+    check_with_failures(lambda failing: remembering(kind, [0] * failing))
+    assert "Results are unchanged" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("kind", BULKY | UNCOPYABLE)
+def test_what_an_undo_does_not_reach_is_named(kind, capsys):
+    remembering(kind, [1]).fit(1, cbs=(backoff := OOMBackoff()))
+    line = capsys.readouterr().out.splitlines()[0]
+    assert backoff.history[0].beyond_reach == (kind,)
+    assert f"changes its {kind} in a pass" in line and "unchanged" not in line
+
+
+def test_half_precision_names_it_too(capsys):
+    learn = make_learner(mlp, vectors, dtype=torch.float32, cbs=Remembers(*UNCOPYABLE["generator"]()))
+    learn.fit(2, cbs=HalfPrecision(torch.bfloat16))
+    assert capsys.readouterr().out.count("changes its generator") == 1
+
+
+class WritesUnseen(LateBank):
+    def forward(self, x):
+        self.calls += self.training
+        self.bank.numpy()[:8] += 0.1 * (self.training and self.calls > self.start)
+        return x * (1 + self.bank[0].item())
+
+
+def writing_unseen(start, failing_batches):
+    (layer := WritesUnseen()).start = start
+    return make_learner(
+        lambda: nn.Sequential(nn.Linear(6, 3), layer), vectors, cbs=FailOnce("backward", failing_batches)
+    )
+
+
+def test_a_foreign_write_is_undone_or_ends_the_fit():
+    check_with_failures(lambda failing: writing_unseen(0, [0, 2] * failing))
+    with pytest.raises(torch.OutOfMemoryError, match="Tried to allocate"):
+        writing_unseen(1, [1]).fit(1, cbs=OOMBackoff)
+
+
 def test_only_the_globals_that_code_uses_are_searched_and_a_long_log_is_not_copied():
     namespace = {"__name__": "__main__", "data": (data := [1]), "log": (log := [0] * 10**5)}
-    index = StateIndex([eval("lambda x: log.append(x.data)", namespace)])
+    index = StateIndex([eval("lambda x: log.append(x.data)", namespace)], quick=True)
     state = State(index)
     data.append(2), log.append(1)
     state.restore()

@@ -71,7 +71,7 @@ def test_other_processes_are_not_blamed_for_a_limit_on_this_one(monkeypatch, roo
     monkeypatch.setattr(
         "fastai_memrecover.diagnose.report.read_card", lambda _: (None, 1000 * MIB, None, 2**33, None, None)
     )
-    monkeypatch.setattr("fastai_memrecover.core.backends._host_room", lambda: room)
+    monkeypatch.setattr("fastai_memrecover.core.backends.host_room", lambda: room)
     message = cannot_place("the model", 2**40, torch.device("cpu"))
     assert ("other processes" in message, "limit of its own" in message) == (blamed, not blamed)
 

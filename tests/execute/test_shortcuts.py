@@ -106,7 +106,7 @@ def test_a_gradient_penalty_through_a_loss_in_pieces(monkeypatch):
     def make(failing):
         return make_learner(model, vectors, cbs=[Penalty, FailOnce("forward", [0] * failing, times=2)])
 
-    monkeypatch.setattr("fastai_memrecover.core.backends._host_room", lambda: 900_000)
+    monkeypatch.setattr("fastai_memrecover.core.backends.host_room", lambda: 900_000)
     assert "loss in pieces" in check_with_failures(make, exact=True).oom_backoff.history[0].plan
 
 

@@ -28,7 +28,7 @@ CPU = torch.device("cpu")
 def test_a_replay_runs_only_what_is_needed_and_is_exact():
     torch.manual_seed(0)
     model, x = nn.Sequential(Bottleneck(16, 4), Bottleneck(16, 4)), torch.randn(32, 16, 8, 8)
-    stock, executor = copy.deepcopy(model), PlanExecutor(model, (x,), DROP_ALL)
+    stock, executor = copy.deepcopy(model), PlanExecutor(model, (x,), DROP_ALL, (), (), {}, x.device)
     stock(x).sum().backward()
     with executor.attempt():
         output = model(x)

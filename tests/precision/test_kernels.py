@@ -284,7 +284,7 @@ def test_the_kernels_are_replayed_with_what_was_folded_into_them(fills, peeking,
         for block in body:
             block.forward = Folded(block.forward)
         hooks = [Hook(body[2].bn1, lambda module, input, output: output.min()) for _ in range(peeking)]
-        executor = PlanExecutor(body, (x := images(8, 3, 8, 8),), policy)
+        executor = PlanExecutor(body, (x := images(8, 3, 8, 8),), policy, (), (), {}, x.device)
         with executor.attempt():
             with torch.autocast(DEVICE.type, torch.float16):
                 output = body(x)
@@ -303,6 +303,6 @@ def test_the_pieces_of_a_split_batch_are_folded_too(fills):
     norm, span = batchnorm(16), Span("", 0, 2)
     norm.forward, model = partial(fast_forward, norm, rectified=True), nn.Sequential(norm, nn.ReLU(inplace=True))
     x, probed = images(4, 16, 3, 3), {span: (Layout((0,), (0,)), CheckedCalls(span))}
-    with PlanExecutor(model, (x,), KEEP_ALL, [Region(span, 2)], (), probed).attempt(), Folding():
+    with PlanExecutor(model, (x,), KEEP_ALL, [Region(span, 2)], (), probed, x.device).attempt(), Folding():
         model(x)
     assert fills == [RELU, RELU]

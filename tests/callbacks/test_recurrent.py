@@ -250,6 +250,14 @@ def test_splitting_it_counts_as_changing_its_masks(device):
         train(exact=True)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dropout, effect", [(0.5, "MASKS"), (0, "NONE")])
+def test_a_retry_says_that_cudnn_draws_other_masks(dropout, effect):
+    model = partial(reader, partial(nn.RNN, num_layers=2, dropout=dropout))
+    fit(learn := make_learner(model, sequences, device="cuda", cbs=[OOMBackoff, FailOnce("backward")]))
+    assert learn.oom_backoff.history[0].effect.name == effect
+
+
 @DTYPES
 def test_flattening_in_each_call_is_not_taken_for_a_write(dtype, device):
     def reset(callback):

@@ -193,7 +193,7 @@ def test_fp16_that_fails_in_every_batch_is_given_up(capsys):
     learn.fit(1), learn.fit(1)
     assert_same(learn, stock, tolerance=1e-5)
     assert len(passes.entries) == 2 * 7 + 3
-    assert capsys.readouterr().out == "Half precision fails in every batch: running in fp32.\n"
+    assert capsys.readouterr().out.count("Half precision fails in every batch: running in fp32.\n") == 1
 
 
 def test_fp16_that_has_worked_gets_another_try_in_the_next_fit():

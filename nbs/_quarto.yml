@@ -68,6 +68,8 @@ website:
             contents: "measure/*.ipynb"
           - section: execute
             contents: "execute/*.ipynb"
+          - section: paging
+            contents: "paging/*.ipynb"
           - section: snapshot
             contents: "snapshot/*.ipynb"
           - section: core

@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from fastprogress import fastprogress
 
 from fastai_memrecover import free_memory
 from fastai_memrecover.core.autocast import AutocastState
+from fastai_memrecover.plan.costs import Costs
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Run kernels in NumPy. It is read as `fastai.vision` imports Triton.
@@ -38,11 +40,33 @@ def quick_process():
     gc.freeze()
 
 
+@pytest.fixture
+def small_pages(monkeypatch):
+    "So that small models have tensors to page."
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fastai_memrecover.") and hasattr(module, "SMALLEST_PAGE"):
+            monkeypatch.setattr(module, "SMALLEST_PAGE", 2**10)
+
+
+@pytest.fixture
+def always_paging(small_pages, monkeypatch):
+    "Gives a function that makes the CPU claim a small `room`, and paging cheaper than any other way."
+
+    def apply(room):
+        monkeypatch.setattr("fastai_memrecover.paging.store.mappings_take_room", lambda: False)
+        monkeypatch.setattr("fastai_memrecover.core.backends.host_room", lambda: room)
+        monkeypatch.setattr("fastai_memrecover.plan.planner.measure_costs", lambda _: Costs(1, 0, -1e-9))
+
+    return apply
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     "Many tests show stock fastai failing, which leaves autocast entered."
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)  # So that every CPU runs the same tests
+    if not request.node.get_closest_marker("paging"):  # The fakes of a small card cannot see memory being paged out
+        monkeypatch.setattr("fastai_memrecover.paging.store.mappings_take_room", lambda: True)
     autocast = AutocastState(torch.device("cpu"))
     if request.node.get_closest_marker("cuda"):
         free_memory()

@@ -5,24 +5,35 @@
 # %% auto #0
 __all__ = ['OOMBackoff']
 
-# %% ../../nbs/callbacks/backoff.ipynb #8f08f423
+# %% ../../nbs/callbacks/backoff.ipynb #b80e993d
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from fastai.torch_core import default_device
+from fastcore.xtras import join_path_file
 
 from .backoff_strategy import Backoff, BackoffState
 from .batch import BatchRunner
 from .distributed import DeferredAllReduce
 from .guard import Guard
+from .messages import Change
 from ..core.device import device_of
+from ..core.interrupts import InterruptGuard
 from ..core.trees import size_of
 from ..learner.loading import BatchTransforms, loader_diverted
+from ..learner.output import say
 from ..learner.placing import place, place_model
+from ..learner.results import gathering_paged, has_metrics_now
+from ..learner.streaming import bring_state_back, is_streamed
 from ..learner.wrapping import WrappingCallback
+from ..paging.pager import Pager
+from ..paging.schedule import Schedule
+from ..paging.store import store_of
+from ..plan.plans import WAITING_ON_THE_HOST, Effect
 from ..plan.retry import Retry
 from ..snapshot.snapshot import Snapshot, SnapshotCache
 
@@ -43,6 +54,7 @@ class OOMBackoff(WrappingCallback):
 
     def _reset(self) -> None:
         super()._reset()
+        self._metrics, self._gathering, self._told_streamed = Schedule(), ExitStack(), False
         self._state, self._transform_caches = BackoffState(), {False: SnapshotCache(), True: SnapshotCache()}
 
     def strategy(self) -> Backoff:
@@ -52,7 +64,7 @@ class OOMBackoff(WrappingCallback):
 
     def before_fit(self) -> None:
         "Move the model, as fastai is about to."
-        self._state.may_spill = False
+        self._state.may_spill, self._metrics = False, Schedule()
         place_model(self.learn, torch.device(getattr(self.learn.dls, "device", None) or default_device()))
 
     def before_train(self) -> None:
@@ -85,6 +97,72 @@ class OOMBackoff(WrappingCallback):
             partial(move, batch),
             lambda: (f"{self._phase()} batch {learn.iter}", size_of(batch), device_of(learn.model)),
         )
+
+    def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
+        "Page the work that cannot be attempted twice: the optimizer's step, and the metrics after a batch."
+        __tracebackhide__ = True
+        if name == "step" and self.run_train:
+            return stage(partial(self._step, run), name, *args, **kwargs)
+        if (
+            name != "batch"
+            or not has_metrics_now(self.learn)
+            or not store_of(device := device_of(self.learn.model)).is_usable
+        ):
+            return stage(run, name, *args, **kwargs)
+
+        def run_and_page() -> None:
+            __tracebackhide__ = True
+            run()
+            afterwards.enter_context(Pager(device, self._metrics).paging())
+
+        was_short = self._metrics.is_short
+        with ExitStack() as afterwards:
+            stage(run_and_page, name, *args, **kwargs)
+        if self._metrics.is_short > was_short:
+            self._announce(f"{self._phase()} metrics", WAITING_ON_THE_HOST, failures=1)
+
+    def _step(self, step: Callable) -> None:
+        __tracebackhide__ = True
+        self._state.streaming.step(opt := self.learn.opt, step)
+        if (streamed := is_streamed(opt)) != self._told_streamed:
+            self._told_streamed = streamed
+            self._announce(
+                "training", f"keeping the optimizer's state on the {'host' if streamed else 'device again'}", failures=0
+            )
+
+    def around_load(self, load: Callable, file: Any, device: Any = None, **kwargs: Any) -> Any:
+        "Load a checkpoint that does not fit beside the weights and the state that it replaces."
+        __tracebackhide__ = True
+        learn = self.learn
+        path = join_path_file(file, learn.path / learn.model_dir, ext=".pth")
+        if device is not None or not (isinstance(path, Path) and path.is_file()):
+            return load(file, device, **kwargs)
+        if learn.opt is None:
+            learn.create_opt()
+        with InterruptGuard():
+            return self._state.streaming.load(learn.opt, path.stat().st_size, partial(load, file, **kwargs))
+
+    def after_validate(self) -> None:
+        "Let `get_preds` make its copies where there is room."
+        if self._gathering.enter_context(gathering_paged(self.learn)):
+            self._announce("gathering after validation", "letting predictions wait in a temporary file", failures=0)
+
+    def after_epoch(self) -> None:
+        "`get_preds` has its results."
+        self._gathering.close()
+
+    def after_fit(self) -> None:
+        "Leave the optimizer as fastai does, if there is room."
+        bring_state_back(self.learn.opt)
+
+    def on_failure(self) -> None:
+        "Do what the events that were cut off would have done."
+        self.after_epoch()
+        self.after_fit()
+
+    def _announce(self, phase: str, plan: str, failures: int) -> None:
+        self.record(change := Change(phase, self.learn.epoch, self.learn.iter, plan, Effect.NONE, 1, failures))
+        say(self.learn, str(change))
 
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"

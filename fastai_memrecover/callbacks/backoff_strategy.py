@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['BackoffState', 'Backoff']
 
-# %% ../../nbs/callbacks/backoff_strategy.ipynb #9d07979f
+# %% ../../nbs/callbacks/backoff_strategy.ipynb #a7309f80
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,13 +19,12 @@ from .messages import Announcer, Change, nothing_fits, spilling
 from ..core.backends import backend_of
 from ..core.device import device_of
 from ..core.errors import Failure, classify
-from ..core.trees import tensors_in
 from ..execute.loss import LossInPieces, LossPlan
-from ..execute.offload import waiting_on_host
 from ..execute.regions import Unsuitable
 from ..learner.optimizers import state_to_come, zero_grad_replaced
 from ..learner.output import say
 from ..learner.placing import make_room
+from ..learner.streaming import StateStreaming, is_streamed, send_state_away
 from ..learner.wrapping import WrappingCallback
 from ..plan.planner import Planner
 from ..plan.plans import Effect, Plan
@@ -42,6 +41,7 @@ class BackoffState:
 
     planners: dict[Hashable, Planner] = field(default_factory=dict)
     announcer: Announcer = field(default_factory=Announcer)
+    streaming: StateStreaming = field(default_factory=StateStreaming)
     may_spill: bool = False
     loop: ExitStack | None = None  # Closed with the loop over batches. None once that has run short.
 
@@ -83,8 +83,14 @@ class Backoff(PlanSearch):
                 yield
 
     def room(self, snapshot: Snapshot) -> int:
-        trains = self._has_loss and self._learn.training
-        return super().room(snapshot) - (state_to_come(self._learn.opt) if trains else 0)
+        grows = self._trains() and not is_streamed(self._learn.opt)
+        return super().room(snapshot) - (state_to_come(self._learn.opt) if grows else 0)
+
+    def _trains(self) -> bool:
+        return self._has_loss and self._learn.training
+
+    def move_state_away(self) -> bool:
+        return send_state_away(self._learn.opt)
 
     def make_room(self) -> bool:
         freed = make_room(self._learn)
@@ -101,13 +107,7 @@ class Backoff(PlanSearch):
         if self._loss and not self._loss.is_followed:
             raise Unsuitable(LossPlan.CHUNKED_GRADIENT)
         self._loss_scope.close()
-        from_host = self.plan.loss is LossPlan.FROM_HOST and bool(tensors_in(self._learn.pred))
-        super().backward(partial(self._with_prediction_on_host, run) if from_host else run)
-
-    def _with_prediction_on_host(self, run: Callable[[], None]) -> None:
-        __tracebackhide__ = True
-        with waiting_on_host(vars(self._learn), "pred"):
-            run()
+        super().backward(run)
 
     def last_resort(self, verdict: NothingFits) -> Remedy | None:
         if self._is_capped:  # Stock fastai would have gone on, so the cap must not end the fit
@@ -123,6 +123,8 @@ class Backoff(PlanSearch):
         plan, beyond_reach = self._as_followed(), self._beyond_reach()
         self._loss_scope.close()
         super().succeeded()
+        if self._trains():
+            self._state.streaming.pass_needs = math.inf if plan.backs_off else 1.2 * plan.need
         self._cap.close()  # What follows cannot be attempted again, so it is better slow than stopped
         if self._state.announcer.is_news(self._phase, plan, self.inputs, self.failures, beyond_reach):
             where, how = (self._phase, self._learn.epoch, self._batch), (plan.summary, plan.effect, plan.pieces)

@@ -5,17 +5,20 @@
 # %% auto #0
 __all__ = ['may_be_repeated', 'Change', 'nothing_fits', 'spilling', 'Announcer']
 
-# %% ../../nbs/callbacks/messages.ipynb #95671543
+# %% ../../nbs/callbacks/messages.ipynb #03bffc78
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from ..core.backends import backend_of
 from ..core.device import MIB
-from ..core.trees import tensors_in
+from ..core.trees import size_of, tensors_in
 from ..diagnose.report import who_holds
 from ..measure.profile import input_size
+from ..paging.store import store_of
 from ..plan.plans import Effect, Plan
 from ..plan.search import PlanSearch
 
@@ -54,7 +57,25 @@ class Change:
         plan = "it fitted on another try" if self.failed_attempts and self.plan == Plan().summary else self.plan
         return f"{cause} in {self.phase} batch {self.batch}: {plan}. {consequence}"
 
-# %% ../../nbs/callbacks/messages.ipynb #d92d2316
+# %% ../../nbs/callbacks/messages.ipynb #d66199fb
+def _about_weights(search: PlanSearch) -> str:
+    weights, room = list(search.model.parameters()), backend_of(search.device).room()
+    trained = [weight for weight in weights if weight.requires_grad and torch.is_grad_enabled()]
+    if size_of([weight for weight in trained if weight.grad is None]) <= room:
+        return ""
+    return (
+        f"The weights ({size_of(weights) / MIB:,.0f} MiB) and their gradients ({size_of(trained) / MIB:,.0f} MiB) "
+        "must fit on the device together. Freeze a part of the model, or use a smaller one."
+    )
+
+
+def _about_the_store(search: PlanSearch) -> str:
+    if not (store := store_of(search.device)).is_usable:
+        return ""
+    obstacle = search.planner and search.planner.paging_obstacle
+    return f"Tensors could wait in {store.name}, which has {store.room() / MIB:,.0f} MiB. {obstacle or ''}".rstrip()
+
+
 def nothing_fits(phase: str, batch: int, search: PlanSearch) -> str:
     "The message of the error that ends a fit which no plan can save."
     shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(search.inputs))
@@ -62,7 +83,8 @@ def nothing_fits(phase: str, batch: int, search: PlanSearch) -> str:
     tried = f"even when {last.summary}" if last.backs_off else "and no part of it could be recomputed or split"
     lines = [
         f"Out of memory: {phase} batch {batch}, of shape {shapes}, does not fit in {space}, {tried}.",
-        "Try smaller inputs, a smaller batch or model, or HalfPrecision.",
+        _about_weights(search) or "Try smaller inputs, a smaller batch or model, or HalfPrecision.",
+        _about_the_store(search),
         "Without exact=True, the batch could also be split where that changes dropout masks." * search.exact,
         f"Measuring the model raised {search.planner.obstacle}" if search.planner and search.planner.obstacle else "",
         who_holds(search.device),

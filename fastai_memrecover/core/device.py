@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIB', 'device_of', 'gpu_memory_in_use', 'memory_in_use', 'empty_caches', 'limit_memory']
 
-# %% ../../nbs/core/device.ipynb #560cc6e9
+# %% ../../nbs/core/device.ipynb #e5049418
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from .backends import backend_of
-from .torch_internals import free_cublas_workspaces, own_parameters
+from .torch_internals import free_cublas_workspaces, free_pinned_memory, own_parameters
 from .tracebacks import live_objects
 
 MIB = 2**20
@@ -48,6 +48,7 @@ def empty_caches() -> None:
         if not live_objects(torch.cuda.CUDAGraph):  # A captured graph goes on using the workspace that it saw
             free_cublas_workspaces()
         torch.cuda.empty_cache()
+        free_pinned_memory()
     elif torch.backends.mps.is_available():
         torch.mps.empty_cache()
 

@@ -42,4 +42,4 @@ def expandable_segments(device: torch.device) -> Iterator[None]:
     finally:
         configure_allocator("expandable_segments:False")
         configure_allocator(settings)
-        free_pinned_memory()  # What a prediction that waited on the host has pinned
+        free_pinned_memory()  # What the tensors that waited on the host have pinned

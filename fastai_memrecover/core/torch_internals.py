@@ -7,11 +7,11 @@ __all__ = ['NormBase', 'ConvBase', 'own_parameters', 'own_buffers', 'children_of
            'version_of', 'gradient_hooks', 'accumulation_hooks', 'schema_of', 'storage_address', 'foreach_add_',
            'foreach_mul_', 'foreach_copy_', 'foreach_zero_', 'foreach_norm', 'fused_adam_', 'fused_adamw_',
            'fused_dropout', 'check_and_unscale_', 'subclasses_off', 'torch_functions_off', 'dispatch_modes_off',
-           'autocast_off', 'no_torch_function', 'make_wrapper_subclass', 'backward_pass_now', 'base_of', 'is_compiled',
-           'convolve', 'stored_values', 'PassiveMode', 'function_modes', 'DispatchMode', 'saved_tensors_hooks_now',
-           'in_custom_function', 'custom_function_of', 'next_node_number', 'node_number', 'backward_keeps_graph',
-           'call_after_backward', 'cpu_has_bf16', 'allocator_settings', 'configure_allocator', 'free_pinned_memory',
-           'free_cublas_workspaces', 'stop_workers']
+           'autocast_off', 'no_torch_function', 'make_wrapper_subclass', 'backward_pass_now', 'base_of',
+           'reshape_unchecked', 'is_compiled', 'convolve', 'stored_values', 'PassiveMode', 'function_modes',
+           'DispatchMode', 'saved_tensors_hooks_now', 'in_custom_function', 'custom_function_of', 'next_node_number',
+           'node_number', 'backward_under_modes', 'call_after_backward', 'cpu_has_bf16', 'allocator_settings',
+           'configure_allocator', 'free_pinned_memory', 'free_cublas_workspaces', 'stop_workers']
 
 # %% ../../nbs/core/torch_internals.ipynb #cf479db6
 from collections.abc import Callable
@@ -41,6 +41,11 @@ storage_address = vars(torch._C)["_storage_id"]  # Tells a tensor's storage from
 def base_of(tensor: Tensor) -> Tensor:
     "The tensor that `tensor` is a view of, or itself."
     return tensor if tensor._base is None else tensor._base
+
+
+def reshape_unchecked(tensor: Tensor, shape: Any, strides: Any) -> Tensor:
+    "A view of `tensor`, without a check that its storage is large enough."
+    return torch.ops.aten._reshape_alias.default(tensor, shape, strides)
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -137,9 +142,10 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def backward_keeps_graph() -> bool:
-    "Whether the running backward pass has `retain_graph`."
-    return torch._C._autograd._get_current_graph_task_keep_graph()
+def backward_under_modes(loss: Tensor, retain_graph: bool) -> None:
+    "`loss.backward()`, which would take every function mode off the stack for the hooks that it runs."
+    options = {"allow_unreachable": True, "accumulate_grad": True}
+    torch.autograd.graph._engine_run_backward((loss,), (torch.ones_like(loss),), retain_graph, False, (), **options)
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['PlanExecutor']
 
-# %% ../../nbs/execute/executor.ipynb #20d47728
+# %% ../../nbs/execute/executor.ipynb #bf777446
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core.operations import storages_in
 from ..core.patching import HookKey, forwards_replaced
+from ..core.storages import storages_in
 from ..core.switches import uncompiled
 from ..core.torch_internals import backward_pass_now, in_custom_function, saved_tensors_hooks_now
 from ..core.trees import tensors_in
@@ -27,6 +27,8 @@ from .regions import Block, Region, Span, route
 from .replay import Saved
 from .split import Layout, run_in_pieces
 from .tape import Tape
+from ..paging.pager import Pager
+from ..paging.schedule import Schedule
 
 # %% ../../nbs/execute/executor.ipynb #952e0047
 class PlanExecutor:
@@ -41,9 +43,11 @@ class PlanExecutor:
         observers: Collection[HookKey],
         probed: Mapping[Span, tuple[Layout, CheckedCalls]],  # For the regions that are split
         device: torch.device,
+        schedule: Schedule | None = None,  # If tensors may wait on the host
     ) -> None:
         self._model, self._policy, self._probed = model, policy, probed
-        self._regions, self._tape = {region.span: region for region in regions}, Tape(storages_in(inputs))
+        self._regions, self._pager = {region.span: region for region in regions}, schedule and Pager(device, schedule)
+        self._tape, self._paging = Tape(storages_in(inputs), forgets_all=bool(schedule)), ExitStack()
         self._route = partial(route, model, self._regions, device, observers)
         self._taping, self._recording, self._forwards = ExitStack(), ExitStack(), dict[nn.Module, Any]()
         self._runs_again = False  # Will `checkpoint` call a region in the backward pass?
@@ -57,18 +61,20 @@ class PlanExecutor:
             with forwards_replaced(self._forwards):
                 return self._model.forward(*args, **kwargs)
 
-        try:
-            with uncompiled, self._taping, self._recording, ExitStack() as waiting:
-                if torch.is_grad_enabled():
-                    self._taping.enter_context(self._tape)
-                    self._recording.enter_context(self._tape.recording(self._policy))
-                if self._regions:
-                    self._forwards = self._route(self._run_region)
-                    waiting.enter_context(forwards_replaced({self._model: once}))
-                yield
-        finally:
-            self._tape.close()
-            self._forwards = {}
+        with uncompiled, self._paging, closing(self), self._taping, self._recording, ExitStack() as waiting:
+            self._paging.enter_context(self._pager.paging() if self._pager else nullcontext())
+            if torch.is_grad_enabled():
+                self._taping.enter_context(self._tape)
+                self._recording.enter_context(self._tape.recording(self._policy))
+            if self._regions:
+                self._forwards = self._route(self._run_region)
+                waiting.enter_context(forwards_replaced({self._model: once}))
+            yield
+
+    def close(self) -> None:
+        "Let go of the graph's tensors, so that what a failed pass has left on the host has room to come back."
+        self._tape.close()
+        self._forwards = {}
 
     def stop_recording(self) -> None:
         "Keep all that is saved from now on."
@@ -86,11 +92,12 @@ class PlanExecutor:
             self._taping.close()
         with forwards_replaced(self._forwards):
             yield
+        self._paging.close()  # While running out of memory can still be undone
 
     def commit(self) -> None:
         "Stop watching, since the optimizer's step comes next."
-        self._recording.close()
-        self._taping.close()
+        for block in self._recording, self._taping, self._paging:
+            block.close()
 
     def _run_region(self, block: Block, /, *args: Any, **kwargs: Any) -> Any:
         region, hooks = self._regions[block.span], saved_tensors_hooks_now()

@@ -18,9 +18,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.autocast import AutocastState
-from ..core.torch_internals import backward_keeps_graph
+from ..core.torch_internals import torch_functions_off
 from .chunked_gradient import ChunkedGradient, comes_from_product, write_rows
-from .offload import HostCopy
 
 # %% ../../nbs/execute/loss.ipynb #c1648e97
 class LossPlan(IntEnum):
@@ -29,15 +28,13 @@ class LossPlan(IntEnum):
     WHOLE = 0
     IN_PIECES = 1
     CHUNKED_GRADIENT = 2  # In pieces, and so is its gradient until it is through the last layer
-    FROM_HOST = 3  # In pieces, and the prediction waits on the host while its gradient takes its place
 
 
-def predictions_held(device: torch.device) -> dict[LossPlan, float]:
-    "For each plan that can help on `device` in this grad mode, how many tensors like the prediction it holds."
+def predictions_held() -> dict[LossPlan, float]:
+    "For each plan that can help in this grad mode, how many tensors like the prediction it holds."
     if not torch.is_grad_enabled():
         return {LossPlan.WHOLE: 2, LossPlan.IN_PIECES: 1.1}
-    held = {LossPlan.WHOLE: 4, LossPlan.IN_PIECES: 2.2, LossPlan.CHUNKED_GRADIENT: 1.3}
-    return held | ({} if device.type == "cpu" else {LossPlan.FROM_HOST: 1.2})
+    return {LossPlan.WHOLE: 4, LossPlan.IN_PIECES: 2.2, LossPlan.CHUNKED_GRADIENT: 1.3}
 
 
 _PIECES = 32
@@ -51,40 +48,30 @@ def _gradients(
     for rows, targets, weights in zip(*(x.chunk(pieces) for x in (input, target, weight)), strict=True):
         with torch.enable_grad(), autocast.applied():
             values = loss(piece := rows.detach().requires_grad_(), targets)
-        yield torch.autograd.grad(values, piece, weights)[0]
+        with torch_functions_off():  # This pass runs no hook that a mode would have to watch
+            (gradient,) = torch.autograd.grad(values, piece, weights)
+        yield gradient
+        del gradient
 
 
 class _UnreducedLoss(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, input: Tensor, target: Tensor, loss: Callable, copy: HostCopy | None, chunked: bool
-    ) -> Tensor:
-        context.loss, context.autocast, context.copy, context.chunked = loss, AutocastState(input.device), copy, chunked
-        context.save_for_backward(None if context.copy else input, target)
+    def forward(context: Any, input: Tensor, target: Tensor, loss: Callable, chunked: bool) -> Tensor:
+        context.loss, context.autocast, context.chunked = loss, AutocastState(input.device), chunked
+        context.save_for_backward(input, target)
         return torch.cat([loss(*piece) for piece in zip(input.chunk(_PIECES), target.chunk(_PIECES), strict=True)])
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple:
         input, target = context.saved_tensors
         if torch.is_grad_enabled():  # A gradient of this gradient is coming, which needs the whole graph
-            if context.copy:
-                raise torch.OutOfMemoryError("A loss that is differentiated twice cannot wait on the host.")
             with context.autocast.applied():
                 values = context.loss(input, target)
-            return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None, None
-        gradients = partial(_gradients, context.loss, context.autocast, target, gradient)
+            return *torch.autograd.grad(values, input, gradient, create_graph=True), None, None, None
+        gradients = partial(_gradients, context.loss, context.autocast, target, gradient, input)
         if context.chunked:  # It is made three times, so in fewer pieces
-            return (
-                ChunkedGradient.of(partial(gradients, input, _PIECES // 2), input).build_if_kept(),
-                None,
-                None,
-                None,
-                None,
-            )
-        input, result = [context.copy.bring_back()] * 2 if context.copy else (input, torch.empty_like(input))
-        if not backward_keeps_graph():  # As autograd does with what it has saved
-            context.copy = None
-        return write_rows(gradients(input, _PIECES), result), None, None, None, None
+            return ChunkedGradient.of(partial(gradients, _PIECES // 2), input).build_if_kept(), None, None, None
+        return write_rows(gradients(_PIECES), torch.empty_like(input)), None, None, None
 
 
 def _mean(func: Callable, values: Tensor, target: Tensor, options: dict[str, Any]) -> Tensor:
@@ -123,11 +110,9 @@ class LossInPieces(TorchFunctionMode):
             if _can_be_cut(func, input, target, options):
                 loss, target = partial(func, reduction="none", **options), target.as_subclass(Tensor)
                 plain = input.as_subclass(Tensor)
-                from_host = self._plan is LossPlan.FROM_HOST and plain.requires_grad
-                copy = HostCopy(plain.contiguous()) if from_host else None
                 chunked = self._plan is LossPlan.CHUNKED_GRADIENT and plain.ndim == 2 and comes_from_product(plain)
                 self.is_followed |= chunked
-                values = _UnreducedLoss.apply(plain, target, loss, copy, chunked)
+                values = _UnreducedLoss.apply(plain, target, loss, chunked)
                 if reduction != "none":
                     values = values.sum() if reduction == "sum" else _mean(func, values, target, options)
                 return values.as_subclass(type(input))

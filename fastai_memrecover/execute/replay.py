@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Value', 'View', 'Operation', 'replay', 'Saved']
 
-# %% ../../nbs/execute/replay.ipynb #81cc5d85
+# %% ../../nbs/execute/replay.ipynb #4757e0ce
 import weakref
 from collections import Counter
 from collections.abc import Callable
@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ..core.interrupts import deliver_interrupt
+from ..core.storages import bytes_in, geometry_of, tensor_on
 from fastai_memrecover.core.torch_internals import (
     autocast_off,
     backward_pass_now,
-    dispatch_modes_off,
     torch_functions_off,
     version_of,
 )
@@ -34,7 +34,7 @@ class Value:
     __slots__ = "__weakref__", "chain", "is_blank", "kept", "operation", "replays", "saves", "size", "storage"
 
     def __init__(self, storage: UntypedStorage, operation: "Operation | None" = None, chain: Chain = NO_CHAIN) -> None:
-        self.operation, self.chain, self.size = operation, chain, storage.nbytes()
+        self.operation, self.chain, self.size = operation, chain, bytes_in(storage)
         self.kept = None if operation else storage
         self.storage: Callable[[], UntypedStorage | None] = weakref.ref(storage)  # While anything else holds it
         self.saves: list[weakref.ref[Saved]] = []
@@ -52,13 +52,11 @@ class View:
     __slots__ = "dtype", "geometry", "value"
 
     def __init__(self, value: Value, tensor: Tensor) -> None:
-        self.value, self.dtype = value, tensor.dtype
-        self.geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        self.value, self.dtype, self.geometry = value, tensor.dtype, geometry_of(tensor)
 
     def on(self, storage: UntypedStorage) -> Tensor:
         "The tensor, if `storage` holds its value."
-        with dispatch_modes_off():
-            return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.geometry)
+        return tensor_on(storage, self.dtype, self.geometry)
 
 
 _numbers = count()
@@ -84,7 +82,7 @@ class Operation:
             result = self.func(**arguments)
         results = [*map(arguments.__getitem__, self.writes), *tensors_in(result)]
         made = [(value, _laid_out(results[at], strides)) for output, at, strides in self.outputs if (value := output())]
-        if any(storage.nbytes() != value.size for value, storage in made):
+        if any(bytes_in(storage) != value.size for value, storage in made):
             raise RuntimeError(f"{self.func} gave a result of another size when OOMBackoff ran it again.")
         return made
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['draws_numbers', 'is_replayable', 'worth_dropping', 'draw']
 
-# %% ../../nbs/execute/replayable.ipynb #6bdb63b4
+# %% ../../nbs/execute/replayable.ipynb #fb6f7837
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -13,9 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.operations import Facts, facts_of, is_dense
+from ..core.operations import Facts, device_in, facts_of, generator_of, is_dense
 from ..core.torch_internals import fused_dropout
-from ..core.trees import tensors_in
 
 # %% ../../nbs/execute/replayable.ipynb #df8a30e7
 def _cuda_dropout(input: Tensor, p: float, train: bool, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -33,11 +32,7 @@ def _overload_with_generator(func: Any) -> Callable | None:
 def _with_generator(func: Any, arguments: dict[str, Any]) -> Callable | None:
     if facts_of(func).name == "native_dropout":
         return _cuda_dropout if arguments["input"].is_cuda and arguments["train"] and 0 < arguments["p"] < 1 else None
-    return _overload_with_generator(func) if _device_of(arguments).type in ("cpu", "cuda") else None
-
-
-def _device_of(arguments: dict[str, Any]) -> torch.device:
-    return arguments.get("device") or next((x.device for x in tensors_in(arguments)), torch.device("cpu"))
+    return _overload_with_generator(func) if device_in(arguments).type in ("cpu", "cuda") else None
 
 
 def draws_numbers(facts: Facts, arguments: dict[str, Any]) -> bool:
@@ -64,17 +59,11 @@ def worth_dropping(outputs: list[Tensor]) -> list[bool]:
     sizes = [output.nbytes if is_dense(output) else 0 for output in outputs]
     return [32 * size > max(sizes) for size in sizes]
 
-# %% ../../nbs/execute/replayable.ipynb #48349195
-def _shared_generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
-
-
+# %% ../../nbs/execute/replayable.ipynb #b1c95d38
 def draw(func: Any, arguments: dict[str, Any]) -> tuple[Any, Callable[..., Any]]:
     "The result of a random operation, and a function of its arguments that gives the same again."
     seeded: Any = _with_generator(func, arguments)
-    shared = arguments.get("generator") or _shared_generator(_device_of(arguments))
+    shared = generator_of(arguments)
     start = shared.clone_state()
     private = start.clone_state()
     result = seeded(**arguments | {"generator": private})

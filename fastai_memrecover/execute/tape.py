@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = ['Tape']
 
-# %% ../../nbs/execute/tape.ipynb #db9d27cd
+# %% ../../nbs/execute/tape.ipynb #20a1da1b
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakSet, WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, UntypedStorage, nn
@@ -23,11 +23,11 @@ from fastai_memrecover.core.operations import (
     facts_of,
     is_dense,
     is_users_function,
-    storages_in,
     updated_in,
     work_of,
     written_in,
 )
+from ..core.storages import PointerWatch, as_bytes, storages_in
 from fastai_memrecover.core.torch_internals import (
     DispatchMode,
     PassiveMode,
@@ -43,24 +43,13 @@ from .dropping import KEEP_ALL, DropPolicy, chain_after, chain_once_dropped
 from .replay import Operation, Saved, Value, View
 from .replayable import draw, draws_numbers, is_replayable, worth_dropping
 
-# %% ../../nbs/execute/tape.ipynb #715fa1d7
-_POINTERS = {Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
-_POINTERS.add(vars(Tensor)["__cuda_array_interface__"].__get__)
+# %% ../../nbs/execute/tape.ipynb #3d451bcc
 _FILLS = {"fill_", "zero_", "copy_"}
 _BUFFERS = {"zero_", "fill_", "clone", "zeros", "zeros_like", "new_zeros", "full", "full_like", "new_full"}
 
 
-class _PointerWatch(PassiveMode):
-    def __init__(self, expose: Callable[[Tensor], None]) -> None:
-        super().__init__()
-        self._expose = expose
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        __tracebackhide__ = True
-        if func in _POINTERS:
-            with torch_functions_off():
-                self._expose(args[0])
-        return func(*args, **kwargs or {})
+class _PointerWatch(PointerWatch, PassiveMode):
+    "This package's own kernels are operations, so they need not make way for it."
 
 
 @dataclass
@@ -77,12 +66,15 @@ class _Scope:
 class Tape(DispatchMode):
     "Sees the writes inside its block, which must last while any can come. `recording` makes it drop tensors."
 
-    def __init__(self, batch: Container[UntypedStorage] = ()) -> None:
+    def __init__(
+        self,
+        batch: Container[UntypedStorage] = (),  # Like the weights, it is taken to have no foreign writer
+        forgets_all: bool = False,  # Does `close` let go even of the saved tensors that were kept?
+    ) -> None:
         super().__init__()
-        self._batch = batch  # Like the weights, it is taken to have no foreign writer
-        self._scope = _Scope(KEEP_ALL)
+        self._batch, self._forgets_all, self._scope = batch, forgets_all, _Scope(KEEP_ALL)
         # The value of each storage by its id. A value that can be made again lives as long as its storage.
-        self._values, self._dropped = WeakValueDictionary[int, Value](), WeakSet[Saved]()
+        self._values, self._to_forget = WeakValueDictionary[int, Value](), list[ref[Saved]]()
         self._recipes, self._exposed = WeakKeyDictionary[UntypedStorage, Value](), WeakSet[UntypedStorage]()
 
     @contextmanager
@@ -109,8 +101,9 @@ class Tape(DispatchMode):
     def close(self) -> None:
         "Let go of everything. A graph that the model keeps would otherwise pin it."
         self._recipes.clear()
-        for saved in list(self._dropped):
-            saved.forget()
+        while self._to_forget:
+            if saved := self._to_forget.pop()():
+                saved.forget()
 
     def _find(self, storage: UntypedStorage) -> Value | None:
         value = self._values.get(id(storage))
@@ -149,7 +142,7 @@ class Tape(DispatchMode):
     def _before_write(self, tensor: Tensor) -> None:
         "Prepare for a write that will not be replayed."
         if old := self._find(storage := tensor.untyped_storage()):
-            copy = None if old.operation else tensor.new_empty(0, dtype=torch.uint8).set_(storage).clone()
+            copy = None if old.operation else as_bytes(storage).clone()
             self._replace(storage, Value(storage))
             if copy is not None:
                 old.keep(copy.untyped_storage())
@@ -168,19 +161,24 @@ class Tape(DispatchMode):
             self._exposed.add(tensor.untyped_storage())
 
     def _pack(self, tensor: Tensor) -> Saved:
-        scope = self._scope
         with torch_functions_off(), dispatch_modes_off():
-            if not (is_dense(tensor) and (value := self._read(tensor)).operation):
-                return Saved(tensor, None, scope.checked)
-            if not value.replays and scope.is_open():
-                value.replays = scope.policy.replays(value.chain, value.size)
-                scope.dropped += value.size * (value.replays > 0)
-                value.chain = chain_once_dropped(value.chain, value.replays)
-            if not value.replays:
-                self._keep(tensor.untyped_storage())
-                return Saved(tensor, None, scope.checked)
-            self._dropped.add(saved := Saved(tensor, View(value, tensor), scope.checked))
-            return saved
+            saved = Saved(tensor, self._view_if_dropped(tensor), self._scope.checked)
+        if saved.view or self._forgets_all:
+            self._to_forget.append(ref(saved))
+        return saved
+
+    def _view_if_dropped(self, tensor: Tensor) -> View | None:
+        scope = self._scope
+        if not (is_dense(tensor) and tensor.untyped_storage() in self._recipes):
+            return None
+        if (value := self._read(tensor)).operation and not value.replays and scope.is_open():
+            value.replays = scope.policy.replays(value.chain, value.size)
+            scope.dropped += value.size * (value.replays > 0)
+            value.chain = chain_once_dropped(value.chain, value.replays)
+        if value.operation and value.replays:
+            return View(value, tensor)
+        self._keep(tensor.untyped_storage())
+        return None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         facts, kwargs = facts_of(func), kwargs or {}

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['make_room', 'cannot_place', 'place', 'place_model']
 
-# %% ../../nbs/learner/placing.ipynb #92fb4d87
+# %% ../../nbs/learner/placing.ipynb #c8dc6744
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,7 +16,7 @@ from fastai.learner import Learner
 from ..core.backends import backend_of
 from ..core.device import MIB, device_of
 from ..core.errors import may_be_out_of_memory
-from ..core.operations import storages_in
+from ..core.storages import storages_in
 from ..core.torch_internals import next_node_number
 from ..core.tracebacks import release
 from ..core.trees import size_of
@@ -24,6 +24,7 @@ from ..diagnose.report import who_holds
 from .freeing import cure_earlier_failures
 from .optimizers import optimizer_state
 from .repair import drop_graph, weights_of
+from .streaming import send_state_away
 
 # %% ../../nbs/learner/placing.ipynb #dd13da2c
 _WORTH_FREEING = 0.05  # As a share of the room
@@ -69,7 +70,8 @@ def place(
             release(error)
             if last_chance:
                 raise torch.OutOfMemoryError(cannot_place(what, size, device)) from error
-        make_room(learn)
+        if not make_room(learn):
+            send_state_away(learn.opt)
 
 
 def place_model(learn: Learner, device: torch.device) -> None:

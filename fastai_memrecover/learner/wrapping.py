@@ -26,6 +26,7 @@ _HOUSEKEEPING = {"export": "around_export", "added_cbs": "around_added_cbs", "re
 _WRAPPED = {
     "_with_events": "around_stage",  # A fit, an epoch, a batch, ..., with its `before_` and `after_` events
     "_call_one": "around_event",
+    "load": "around_load",
     **_IN_THE_LOOP,
     **_HOUSEKEEPING,
 }

@@ -21,8 +21,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode
 
 from ..core.interrupts import deliver_interrupt
-from ..core.operations import arguments_of, facts_of, is_users_function, storages_in
+from ..core.operations import arguments_of, facts_of, is_users_function
 from ..core.patching import HookKey, forwards_wrapped, hook_keys, hooks_intercepted
+from ..core.storages import storages_in
 from fastai_memrecover.core.torch_internals import (
     in_custom_function,
     next_node_number,
@@ -170,7 +171,7 @@ class _Profiler(DryRun):
         "One that gets only some of the items, as in ghost BatchNorm, would group them differently in a piece."
         call, x = self.stack[-1], norm.input
         call.batchnorms += 1
-        call.opaque |= len(x) % self._items > 0 or x.untyped_storage() in self._grouped or not self.recorder.bytes_of(x)
+        call.opaque |= len(x) % self._items > 0 or storages_in(x) <= {*self._grouped} or not self.recorder.bytes_of(x)
         return F.batch_norm(*norm)
 
     def record_hook(self, hook: Callable, key: HookKey, module: nn.Module, *args: Any) -> Any:

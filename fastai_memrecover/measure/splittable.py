@@ -208,7 +208,9 @@ def _is_faint(tensor: Any, at_most: float = math.inf) -> bool:
     "Whether `tensor` has `at_most` so many values, and all are near zero."
     if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor) or not is_dense(tensor):
         return False
-    return tensor.is_floating_point() and 0 < tensor.numel() <= at_most and max(-tensor.min(), tensor.max()) < 1e-3
+    return (
+        tensor.is_floating_point() and 0 < tensor.numel() <= at_most and bool(max(-tensor.min(), tensor.max()) < 1e-3)
+    )
 
 
 def _raise_faint_weights(model: nn.Module) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Activation', 'Step', 'StepRecorder']
 
-# %% ../../nbs/measure/steps.ipynb #e4487c55
+# %% ../../nbs/measure/steps.ipynb #6c237e56
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
@@ -13,7 +13,8 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, UntypedStorage
 
-from ..core.operations import Facts, facts_of, storages_in, work_of
+from ..core.operations import facts_of, work_of, workspace_of
+from ..core.storages import bytes_in, storages_in
 from ..core.trees import tensors_in
 from ..execute.replayable import is_replayable, worth_dropping
 
@@ -39,14 +40,6 @@ class Step:
     keeps: list[Activation] = field(default_factory=list)  # Whatever the policy
 
 
-def _workspace(facts: Facts, args: tuple, read: int, written: int) -> int:
-    if facts.name != "convolution":
-        return 0
-    # cuDNN pads odd channels in half precision, and without room for that is far slower.
-    is_padded = args[0].element_size() < 4 and args[0].size(1) % 8 and args[0].size(1) > 8
-    return max(read, written) + (read + written if is_padded else 0)
-
-
 class StepRecorder:
     "Is told of each operation and each saved tensor of a pass on `inputs`."
 
@@ -56,7 +49,7 @@ class StepRecorder:
 
     def bytes_of(self, tree: Any) -> int:
         "The bytes in `tree` that grow with the batch."
-        return sum(storage.nbytes() for storage in storages_in(tree) if storage in self._growing)
+        return sum(bytes_in(storage) for storage in storages_in(tree) if storage in self._growing)
 
     def live(self) -> int:
         "The bytes that the pass has made, that grow with the batch, and that Python still holds."
@@ -86,11 +79,11 @@ class StepRecorder:
             if read:
                 self._growing.add(storage)
             if storage in self._activations if storage in written else storage not in taken:
-                step.makes.append(Activation(storage.nbytes(), storage in self._growing, replayable and is_worth_it))
+                step.makes.append(Activation(bytes_in(storage), storage in self._growing, replayable and is_worth_it))
                 self._activations[storage] = step.makes[-1]
         if step.makes:
             step.work = work_of(facts, args, inputs, outputs)
-            step.live = self.live() + _workspace(facts, args, read, self.bytes_of(outputs))
+            step.live = self.live() + (workspace_of(facts, arguments, self.bytes_of(outputs)) if read else 0)
             self.steps.append(step)
 
     def note_saved(self, tensor: Tensor) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ProfiledSpan', 'blocks_in', 'collapsed', 'SplitPass']
 
-# %% ../../nbs/plan/blocks.ipynb #4c9c79dd
+# %% ../../nbs/plan/blocks.ipynb #4ec503c5
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from ..execute.dropping import DROP_ALL
 from ..execute.regions import Region, Span
 from ..measure.profile import CallProfile
 from ..measure.steps import Activation, Step
-from .footprint import CALL_OVERHEAD, Footprint, footprint
+from .footprint import CALL_OVERHEAD, TAPE_CALLS, Footprint, footprint
 
 # %% ../../nbs/plan/blocks.ipynb #55c03e7b
 class ProfiledSpan(NamedTuple):
@@ -127,6 +127,11 @@ class SplitPass(NamedTuple):
         parts = zip(self.blocks, self.places, self.inner, strict=True)
         peaks = (self.outer.held[at] + block.live_when_split(each.peak * share, training) for block, at, each in parts)
         return max(self.outer.peak + last_piece, *peaks), self.outer.kept + last_piece
+
+    def calls(self) -> int:
+        "A piece's operations are each recorded, replayed and differentiated."
+        steps = (len(range(block.steps.start, block.steps.stop)) * (1 + 2 * block.batchnorms) for block in self.blocks)
+        return 2 * TAPE_CALLS * self.pieces * sum(steps)
 
     def work(self, steps: Sequence[Step]) -> float:
         "Lockstep goes through half a block for each BatchNorm: forward, in a replay, and twice over backward."

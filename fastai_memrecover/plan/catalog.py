@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PlanCatalog']
 
-# %% ../../nbs/plan/catalog.ipynb #368bebdf
+# %% ../../nbs/plan/catalog.ipynb #28206955
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
@@ -16,15 +16,15 @@ from ..execute.dropping import DropPolicy
 from ..execute.loss import LossPlan
 from ..execute.regions import Region, Span
 from ..measure.profile import CallProfile, MemoryProfile
+from ..paging.pages import SMALLEST_PAGE
 from .blocks import ProfiledSpan, SplitPass, blocks_in, collapsed
-from .footprint import best_footprints, footprint
-from .plans import Effect, Plan, piece_counts
+from .footprint import TAPE_CALLS, best_footprints, footprint
+from .plans import WAITING_ON_THE_HOST, Effect, Plan, piece_counts
 
 # %% ../../nbs/plan/catalog.ipynb #c8eeff14
 _LOSS_SUMMARIES = {
     LossPlan.IN_PIECES: "the loss in pieces",
     LossPlan.CHUNKED_GRADIENT: "the loss in pieces through the last layer",
-    LossPlan.FROM_HOST: "the loss in pieces from host memory",
 }
 _LEVELS = 24  # Over the number of pieces, how many amounts of recomputing to offer with them
 
@@ -71,13 +71,10 @@ def _pays(block: ProfiledSpan, peak: int) -> bool:
 
 
 def _ever_leaner(candidates: Iterable[Plan]) -> list[Plan]:
-    "Without those that need no less than a faster one. Waiting for the host is slower than any recomputing."
+    "Without those that need no less than a faster one."
     plans: list[Plan] = []
-    for plan in sorted(candidates, key=lambda plan: plan.loss is LossPlan.FROM_HOST):
-        # The host also helps where a second use of the prediction builds its gradient.
-        spared = LossPlan.CHUNKED_GRADIENT if plan.loss is LossPlan.FROM_HOST else None
-        rival = next((each for each in reversed(plans) if each.loss is not spared), None)
-        if rival is None or plan.need < 0.98 * rival.need:
+    for plan in candidates:
+        if not plans or plan.need < 0.98 * plans[-1].need:
             plans.append(plan)
     return plans
 
@@ -119,7 +116,27 @@ class PlanCatalog:
             if key not in self._tiers:
                 self._tiers[key] = self._splitting(splitting, items) if splitting else self._recomputing()
             scale = size / self.profile.size
-            yield [plan._replace(need=self._fixed + plan.need * scale, tier=tier) for plan in self._tiers[key]]
+            yield [
+                plan._replace(need=self._fixed + plan.need * scale, work=plan.work * scale, tier=tier)
+                for plan in self._tiers[key]
+            ]
+
+    def paging(self, size: int, room: float) -> list[Plan]:
+        "Each plan of the first tier, with what it needs beyond `room` on the host. None if no tensor is worth a copy."
+        steps, scale, usable = self.profile.steps, size / self.profile.size, 0.8 * room
+        if max((each.size for step in steps for each in step.makes), default=0) * scale < SMALLEST_PAGE:
+            return []
+        # An operation that does not fit runs in parts: forward, twice over backward, and in each replay.
+        in_parts = sum(step.live * scale for step in steps if step.live * scale > room) / sum(
+            step.work for step in steps
+        )
+        passes, plans = (3 if self._saved else 1) * sum(step.work for step in steps), []
+        for plan in next(self.tiers(1, size, exact=True)):
+            summary = f"{plan.summary}, and " * plan.backs_off + WAITING_ON_THE_HOST
+            beyond, calls = max(SMALLEST_PAGE, plan.need - usable), (TAPE_CALLS + 3) * len(steps)
+            paged = beyond + in_parts * (passes + plan.work / scale)
+            plans.append(plan._replace(summary=summary, need=usable, calls=calls, paged=paged, stored=beyond))
+        return plans
 
     def _with_each_loss(self, plan: Plan, peak: float, kept: float) -> Iterator[Plan]:
         "`plan` with its need, and then with each leaner loss that lowers it."
@@ -146,7 +163,8 @@ class PlanCatalog:
         for each in best_footprints(self.profile.steps)[1:]:
             summary = f"recomputing {max(0.01, each.dropped / self._saved):.0%} of the activations"
             summary += ", some more than once" * (len(each.policy.thresholds) > 1)
-            plan = Plan(each.policy, self._from_under_checkpoints(each.policy), summary)
+            plan = Plan(each.policy, self._from_under_checkpoints(each.policy), summary, work=each.work)
+            plan = plan._replace(calls=TAPE_CALLS * len(self.profile.steps))
             candidates += self._with_each_loss(plan, each.peak, each.kept)
         return _ever_leaner(candidates)
 
@@ -191,6 +209,7 @@ class PlanCatalog:
                 regions = (*split.regions(), *self._from_under_checkpoints(split.outer.policy, blocks))
                 summary = _split_summary(items, count, blocks, bool(inner or outer))
                 plan = Plan(split.outer.policy, regions, summary, 0, split.work(steps), effect=Effect(random))
+                plan = plan._replace(calls=TAPE_CALLS * len(around) + split.calls())
                 candidates += self._with_each_loss(plan, *split.peak_and_kept(training))
             leaner = _ever_leaner(candidates)
             # Recomputing that at best frees less than one step to smaller pieces takes longer than that step.

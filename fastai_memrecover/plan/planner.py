@@ -5,14 +5,16 @@
 # %% auto #0
 __all__ = ['kind_of_work', 'Planner']
 
-# %% ../../nbs/plan/planner.ipynb #8b68acad
+# %% ../../nbs/plan/planner.ipynb #be66fe1a
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch import nn
 
 from ..core.autocast import AutocastState
+from ..core.device import MIB
 from ..core.errors import Failure, classify, may_be_out_of_memory
 from ..core.patching import HookKey, hook_keys
 from ..core.switches import untuned
@@ -25,8 +27,12 @@ from ..execute.split import Layout
 from ..measure.dry_run import batch_size, can_take_items, two_items
 from ..measure.profile import CallProfile, MemoryProfile, extrapolated, input_size, profile_model
 from ..measure.splittable import probe
-from .budget import Budget
+from ..paging.pager import Pager
+from ..paging.schedule import Schedule
+from ..paging.store import store_of
+from .budget import WORTH_A_TRY, Budget
 from .catalog import PlanCatalog
+from .costs import measure_costs
 from .plans import Plan
 
 # %% ../../nbs/plan/planner.ipynb #a9f09695
@@ -51,7 +57,7 @@ class Planner:
 
     def __init__(self, device: torch.device, has_loss: bool = True) -> None:
         self._device, self.budget = device, Budget()
-        self._predictions = predictions_held(device) if has_loss else {LossPlan.WHOLE: 1.0}
+        self._predictions = predictions_held() if has_loss else {LossPlan.WHOLE: 1.0}
         self._catalog: PlanCatalog | None = None
         self._probed: dict[Span, tuple[Layout, CheckedCalls]] = {}
         self._lapsed: set[Span] = set()
@@ -60,20 +66,25 @@ class Planner:
         self._ran_model = self._underestimates = False
         self.records_loss = True  # `torch.func` refuses to run while saved tensors have hooks
         self.obstacle: str | None = None  # Why the model could not be profiled
+        self.paging_obstacle: str | None = None  # Why nothing may wait on the host
+        self._schedule, self._paging_failures, self._measures_paged = Schedule(is_short=True), 0, False
 
     def failed(self, plan: Plan | None, raisers: set[HookKey]) -> None:
         "Learn that `plan`, or the planning itself, ran out of memory. A hook that did cannot be shown whole batches."
-        self._failed += [plan] if plan else []
+        self._measures_paged |= plan is None and store_of(self._device).is_usable
+        self._paging_failures += bool(plan and plan.paged)
+        self._failed += [plan] if plan and not plan.paged else []
         self._heavy_hooks |= raisers
         self._underestimates |= bool(plan and plan.backs_off)
 
     def is_tight(self, plan: Plan) -> bool:
         "Whether the backward pass of `plan` may need more than the room that there is."
-        return self._underestimates or plan.pieces > 1 or plan.need > self.budget.room
+        return not plan.paged and (self._underestimates or plan.pieces > 1 or plan.need > self.budget.room)
 
     def succeeded(self, plan: Plan) -> None:
         "Learn that `plan` fitted. The probes so far speak only for this batch's calls."
         self.budget.succeeded(plan)
+        self._paging_failures = 0 if plan.paged else min(1, self._paging_failures)
         for _, calls in self._probed.values():
             calls.sealed = True
 
@@ -85,7 +96,7 @@ class Planner:
         elif self._catalog:
             self._catalog.refuse(error.args[0])
 
-    def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool) -> Plan | None:
+    def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool, may_page: bool) -> Plan | None:
         "The best plan for `model(*inputs)` in `room` bytes, or None if all have failed."
         catalog = self._catalog = self._catalog or PlanCatalog(self._profile(model, inputs), self._predictions)
         tiers = partial(catalog.tiers, batch_size(inputs) if can_take_items(inputs) else 1, input_size(inputs), exact)
@@ -93,7 +104,12 @@ class Planner:
         while self._failed:
             failed = self._failed.pop(0)
             self.budget.failed(failed if failed.backs_off else next(tiers())[0])
-        while plan := self.budget.choose(tiers()) or (self.budget.start_over() and self.budget.choose(tiers())):
+        while True:
+            plan = self.budget.choose(tiers()) or (self.budget.start_over() and self.budget.choose(tiers())) or None
+            if may_page and (plan is None or plan.backs_off):
+                plan = self._paging_if_better(plan, catalog, input_size(inputs))
+            if plan is None:
+                return None
             split = [region.span for region in plan.regions if region.pieces > 1]
             spans = {span: catalog.calls[span] for span in split if span in self._lapsed or span not in self._probed}
             if not spans:
@@ -107,7 +123,25 @@ class Planner:
                     calls = self._probed[span][1] if span in self._probed else CheckedCalls(span)
                     self._probed[span], calls.sealed = (layout, calls), False
                     catalog.require(layout.smallest)
-        return None
+
+    def _paging_if_better(self, rival: Plan | None, catalog: PlanCatalog, size: int) -> Plan | None:
+        "Paging that has failed is only a last resort."
+        store, room = store_of(self._device), self.budget.room
+        if not store.is_usable or self._paging_failures > (0 if rival else 1):
+            return rival
+        if catalog.profile.root.custom:
+            self.paging_obstacle = (
+                "A custom autograd function may hand tensors to a kernel that would not find them there."
+            )
+            return rival
+        if not (plans := catalog.paging(size, room)):
+            return rival
+        costs, free = measure_costs(self._device), store.room()
+        if not (fitting := [plan for plan in plans if plan.stored <= free]):
+            self.paging_obstacle = f"That would take at least {plans[-1].stored / MIB:,.0f} MiB."
+        if rival and rival.need <= WORTH_A_TRY * room:
+            fitting.insert(0, rival)
+        return min(fitting, key=costs.of) if fitting else rival
 
     def take_ran_model(self) -> bool:
         "Whether the model has had a dry run since this was last asked, so that hooks and inputs need restoring."
@@ -122,13 +156,16 @@ class Planner:
         "In training the whole batch is measured if it fits: that suits every model, and warms up the same kernels."
         self._ran_model = True
         measure = partial(self._unless_out_of_memory, model)
+        paging = Pager(self._device, Schedule(is_short=True)).paging if self._measures_paged else nullcontext
         try:
             if not can_take_items(inputs):
-                return profile_model(model, inputs, self._device)
+                with paging():
+                    return profile_model(model, inputs, self._device)
             if torch.is_grad_enabled() and (whole := measure(lambda: inputs)):
                 return whole
             with untuned:
-                small = profile_model(model, two_items(inputs), self._device)
+                with paging():
+                    small = profile_model(model, two_items(inputs), self._device)
                 large = measure(lambda: two_items(inputs, times=2)) if batch_size(inputs) > 4 else None
             return extrapolated(small, large, input_size(inputs)) if large else small
         except Exception as error:
@@ -148,4 +185,7 @@ class Planner:
 
     def executor(self, plan: Plan, model: nn.Module, inputs: tuple) -> PlanExecutor:
         "What follows `plan` in one attempt at `model(*inputs)`."
-        return PlanExecutor(model, inputs, plan.policy, plan.regions, self._observers(), self._probed, self._device)
+        schedule = self._schedule if plan.paged else None
+        return PlanExecutor(
+            model, inputs, plan.policy, plan.regions, self._observers(), self._probed, self._device, schedule
+        )

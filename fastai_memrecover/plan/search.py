@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NothingFits', 'PlanSearch']
 
-# %% ../../nbs/plan/search.ipynb #d45b0ee3
+# %% ../../nbs/plan/search.ipynb #75efbdb0
 import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -20,6 +20,7 @@ from ..core.patching import HookKey, hooks_that_raised
 from ..execute.checked import Unchecked
 from ..execute.executor import PlanExecutor
 from ..execute.regions import Unsuitable
+from .budget import Budget
 from .planner import Planner, kind_of_work
 from .plans import Plan
 from .retry import Remedy, StartAgain, Strategy
@@ -65,6 +66,10 @@ class PlanSearch(Strategy):
         "Free memory that something else holds, and say whether there was any."
         return False
 
+    def move_state_away(self) -> bool:
+        "Send to the host what is on the device and takes no part in a pass, and say whether there was any."
+        return False
+
     def room(self, snapshot: Snapshot) -> int:
         "The bytes that a plan may take."
         return backend_of(self.device).room() - snapshot.gradients.still_to_come()
@@ -88,7 +93,11 @@ class PlanSearch(Strategy):
             planner.failed(*self._untold.pop(0))
         if self._uncertain > _UNCERTAIN_RETRIES:
             raise NothingFits from self._first_error
-        plan = planner.choose(self.model, self.inputs, self.room(snapshot), self.exact)
+        choose = partial(planner.choose, self.model, self.inputs, exact=self.exact, may_page=not snapshot.has_threads)
+        plan = choose(self.room(snapshot))
+        if (plan is None or plan.paged or plan.need > planner.budget.room) and self.move_state_away():
+            planner.budget = Budget()  # What failed beside that state says little now
+            plan = choose(self.room(snapshot))
         if planner.take_ran_model():
             self.has_measured = True
             raise StartAgain

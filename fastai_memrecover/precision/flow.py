@@ -17,8 +17,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..core.errors import Failure, classify
-from ..core.operations import facts_of, storages_in
+from ..core.operations import facts_of
 from ..core.patching import forwards_wrapped, hook_keys, hooks_intercepted, muted, own_hooks
+from ..core.storages import storages_in
 from ..core.switches import untuned
 from ..core.trees import map_tensors, tensors_in
 from ..measure.dry_run import DryRun, can_take_items, two_items

@@ -15,7 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..core.operations import facts_of, storages_in
+from ..core.operations import facts_of
+from ..core.storages import storages_in
 from ..core.trees import tensors_in, versions
 
 # %% ../../nbs/precision/folding.ipynb #4bd6f84c

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.backends import backend_of, host_room
+from ..core.backends import backend_of
+from ..core.host import host_room
 from ..core.trees import size_of
 
 # %% ../../nbs/snapshot/off_device.ipynb #dba5e902
@@ -66,7 +67,7 @@ class OffDeviceCopy:
         if self._file is None or part.layout is not torch.strided:
             return part.to("cpu", copy=True).detach
         start = self._file.seek(0, os.SEEK_END)
-        self._file.write(_bytes(part.cpu().contiguous()))
+        self._file.write(_bytes(part.to("cpu", memory_format=torch.contiguous_format, copy=True)))
         self._file.flush()
         return partial(self._load, self._file, start, part.shape, part.dtype)
 

@@ -91,6 +91,7 @@ class Snapshot:
         self.memo = index.memo  # For results that hold as long as the model stays the same
         self.has_users_code = index.state.has_users_code or rest.has_users_code
 
+        self.has_threads = self.has_users_code and (index.state.has_threads or rest.has_threads)
         self.beyond_reach = index.state.beyond_reach | rest.beyond_reach
         more = [x for x in rest.large if x.requires_grad and training]  # Such as a centre loss's
         self.gradients = Gradients([*dict.fromkeys(index.weights + more)] if more else index.weights, cache.gradients)

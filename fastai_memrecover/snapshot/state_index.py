@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['IdentityCheck', 'StateIndex']
 
-# %% ../../nbs/snapshot/state_index.ipynb #daf56229
+# %% ../../nbs/snapshot/state_index.ipynb #508a4780
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -19,11 +19,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.backends import host_room
+from ..core.host import host_room
 from ..core.operations import is_dense
 from ..core.torch_internals import children_of, own_buffers, own_parameters
 from ..core.trees import CONSTANTS
-from .reach import Variable, can_be_wound_back, is_users, may_feed_a_pass, variables_of
+from fastai_memrecover.snapshot.reach import (
+    Variable,
+    can_be_wound_back,
+    is_users,
+    may_feed_a_pass,
+    reaches_a_thread,
+    variables_of,
+)
 
 # %% ../../nbs/snapshot/state_index.ipynb #218df868
 _BOOKKEEPING = frozenset(vars(nn.Module()))
@@ -63,7 +70,7 @@ class StateIndex:
         self.accessors: list[tuple[Callable, Callable]] = []  # To get and set an RNG state, an array or a length
         self.small: defaultdict[tuple, list[Tensor]] = defaultdict(list)  # By type, dtype and device
         self.large: list[Tensor] = []  # With all weights
-        self.has_users_code, self._passed_over = False, set[str]()
+        self.has_users_code, self.has_threads, self._passed_over = False, False, set[str]()
         self._quick, self._has_bulk, self._array_bytes = quick, False, 0
         self._kinds, self._has_stopped, stops, seen = list(map(type, roots)), False, set(map(id, stops)), {}
         self._waiting: list[tuple] = [(root, None) for root in roots]  # Each with the library class that holds it
@@ -189,7 +196,10 @@ class StateIndex:
 
     def _visit_object(self, owner: Any) -> None:
         kind, attributes = type(owner), vars(owner) if type(owner).__dictoffset__ else {}
-        if issubclass(kind, ModuleType) or not can_be_wound_back(kind, attributes):
+        if issubclass(kind, ModuleType):
+            return
+        if not can_be_wound_back(kind, attributes):
+            self.has_threads |= reaches_a_thread(kind, attributes)
             return self._passed_over.update([kind.__name__] * may_feed_a_pass(kind))
         if kind.__dictoffset__:
             self.containers.append((attributes, attributes.copy()))

@@ -23,8 +23,8 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 def _checksum(tensor: Tensor) -> Tensor:
     "The sum of its bits as integers. It takes no memory, does not wait for the GPU, and no change is lost in rounding."
-    with subclasses_off():
-        values = torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    with subclasses_off(), torch.inference_mode():
+        values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
         return values.view(dtype := _INTEGERS[values.element_size()]).sum(dtype=dtype)
 
 

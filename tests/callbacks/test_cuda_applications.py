@@ -52,7 +52,7 @@ def test_lr_find_fit_and_get_preds_in_half_the_memory(make, monkeypatch):
     assert our_form == form and our_loss == pytest.approx(loss, rel=0.02)
 
 
-@pytest.mark.parametrize("way", ["through the last layer", "from host memory"])
+@pytest.mark.parametrize("way", ["through the last layer", "wait on the host"])
 def test_a_prediction_that_fits_only_once(way, monkeypatch):
     def losses(*cbs):
         set_seed(0)
@@ -70,7 +70,7 @@ def test_a_prediction_that_fits_only_once(way, monkeypatch):
     free_memory()
     with limit_memory(1700):
         torch.testing.assert_close(losses(backoff := OOMBackoff(exact=True)), expected, rtol=1e-4, atol=0)
-    assert way in backoff.history[-1].plan
+    assert any(way in change.plan for change in backoff.history)
 
 
 def test_augmentation_that_does_not_fit():
@@ -116,7 +116,8 @@ while True:
 
 
 @pytest.mark.alone
-def test_a_thousand_batches_beside_a_process_that_comes_and_goes():
+@pytest.mark.parametrize("shape", [(2**16, 256), (1, 2**16, 256)], ids=["many items", "one item"])
+def test_a_thousand_batches_beside_a_process_that_comes_and_goes(shape):
     class Ledger(Callback):
         def before_fit(self):
             self.stepped, self.memory = [], []
@@ -130,7 +131,7 @@ def test_a_thousand_batches_beside_a_process_that_comes_and_goes():
         model = torch.nn.Sequential(
             *(torch.nn.Sequential(torch.nn.Linear(256, 256), torch.nn.Tanh()) for _ in range(16))
         )
-        batch = torch.randn(2**16, 256, device="cuda"), torch.randint(256, (2**16,), device="cuda")
+        batch = torch.randn(shape, device="cuda"), torch.randint(256, shape[:-1], device="cuda")
         return quiet_learner([batch] * batches, [], model, cbs=cbs)
 
     make(2).fit(1)  # Loads the kernels while there is room

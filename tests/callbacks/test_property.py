@@ -99,6 +99,7 @@ class Disarm(Arm):
 
 
 def build(seed, failing):
+    "If it is `failing`, a model that can be split may refuse a whole batch."
     choose = random.Random(seed)
     splittable = choose.random() < 0.5
     blocks = choose.choices(INDEPENDENT if splittable else INDEPENDENT + 2 * BATCH_DEPENDENT, k=choose.randint(1, 4))
@@ -129,14 +130,15 @@ def train(learn, schedule):
     return operations
 
 
-def check(seed):
+def check(seed, cramped=True):
+    "Returns the plans that were followed."
     stock = build(seed, failing=False)
     count = train(stock, ()).count
     choose = random.Random(seed)
     schedule = {choose.randint(1, count) + offset for offset in choose.sample(range(60), choose.randint(1, 2))} | {
         choose.randint(1, count)
     }
-    learn = build(seed, failing=True)
+    learn = build(seed, failing=cramped)
     ours = choose.choice([[OOMBackoff(exact=True)], [OOMBackoff(exact=True), CleanUpUnhandledException()]])
     assert train(learn.add_cbs(ours), schedule).failures
     assert_same(learn, stock, tolerance=1e-8)
@@ -147,6 +149,7 @@ def check(seed):
     if seed % CHUNK == 0:
         with pytest.raises(torch.OutOfMemoryError):
             train(build(seed, failing=True), schedule)
+    return " ".join(change.plan for change in ours[0].history)
 
 
 @pytest.mark.parametrize("first", range(0, CASES, CHUNK))
@@ -154,3 +157,13 @@ def test_any_failures_leave_the_training_of_an_unlimited_run(first):
     for seed in range(first, first + CHUNK):
         print("seed", seed)
         check(seed)
+
+
+@pytest.mark.parametrize("first", range(CASES, CASES + CASES // 6, CHUNK))
+def test_the_same_with_tensors_on_the_host(first, always_paging):
+    paged = 0
+    for seed in range(first, first + CHUNK):
+        print("seed", seed)
+        always_paging(room=random.Random(seed).choice([2**12, 2**13, 2**14]))
+        paged += "wait on the host" in check(seed, cramped=False)
+    assert paged > CHUNK / 2

@@ -1,4 +1,4 @@
-"""Real interrupts, at any forward_state."""
+"""Real interrupts, at any moment."""
 
 import ctypes
 import os
@@ -19,6 +19,8 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in
 
 from fastai_memrecover import CleanUpUnhandledException, HalfPrecision, OOMBackoff
 from fastai_memrecover.core.autocast import open_blocks
+from fastai_memrecover.core.storages import bytes_in, storages_in
+from fastai_memrecover.core.tracebacks import live_objects
 
 from cards import Cramped, FailOnce
 from learners import convnet, make_learner, mlp, resnet, vectors
@@ -50,7 +52,7 @@ def press_after():
 
 def installed(learn):
     "All that a callback puts in place for a while."
-    modules = list(learn.model.modules())
+    modules, in_use = list(learn.model.modules()), storages_in(live_objects(torch.Tensor))
     return {
         "modes": _get_current_function_mode_stack() + _get_current_dispatch_mode_stack(),
         "flags": (is_in_torch_dispatch_mode(), torch.is_grad_enabled(), torch.backends.cudnn.benchmark, open_blocks()),
@@ -58,6 +60,7 @@ def installed(learn):
         "stance": torch._dynamo.eval_frame._stance.stance,
         "handler": signal.getsignal(signal.SIGINT),
         "attributes": [set(vars(each)) - {"it"} for each in (*modules, learn.opt, learn.dls.train)],  # That is fastai's
+        "hollow": sum(bytes_in(storage) - storage.nbytes() for storage in in_use),
         "hooks": [list(module._forward_hooks.values()) for module in modules],
         "weights": [(id(weight), weight.dtype, weight.tolist()) for weight in learn.model.parameters()],
     }
@@ -73,6 +76,7 @@ CASES = {
     "recomputing": lambda: make_learner(lambda: resnet(3), cbs=FailOnce("backward", [0], times=2)),
     "splitting": lambda: make_learner(lambda: Cramped(faint(convnet()), lambda _: 6)),
     "lockstep": lambda: make_learner(lambda: Cramped(faint(resnet(0)), lambda _: 8)),
+    "paging": lambda: make_learner(convnet, cbs=FailOnce("backward", [0])),
     "half precision": lambda: make_learner(
         lambda: Cramped(faint(convnet()), lambda _: 6), dtype=torch.float32, cbs=HalfPrecision(torch.float16)
     ),
@@ -81,9 +85,11 @@ CASES = {
 
 @pytest.mark.parametrize("phase", ["recovering", "steady"])
 @pytest.mark.parametrize("case", CASES)
-def test_an_interrupt_at_any_moment_leaves_nothing_behind(case, phase, press_after, monkeypatch):
+def test_an_interrupt_at_any_moment_leaves_nothing_behind(case, phase, press_after, monkeypatch, request):
     "The rate is zero, so no weight may change. The first batch recovers, and the next two follow its plan."
     monkeypatch.setattr("gc.collect", lambda *_: 0)  # It would take most of the time
+    if case == "paging":
+        request.getfixturevalue("always_paging")(room=2**17)
     first, last = (0, 0) if phase == "recovering" else (1, 2)
 
     def run(before, after, epochs):
@@ -101,13 +107,15 @@ def test_an_interrupt_at_any_moment_leaves_nothing_behind(case, phase, press_aft
         except KeyboardInterrupt:
             assert installed(learn) == expected
             return "interrupted"
-        assert backoff.history[0].plan != "running whole batches"
+        assert backoff.history[0].plan != "running whole batches" and ("host" in backoff.history[0].plan) == (
+            case == "paging"
+        )
         return "finished"
 
     times, choose = [], random.Random(0)
     for _ in range(2):
         assert run(*[lambda: times.append(time.perf_counter())] * 2, epochs=1) == "finished"
-    presses = PRESSES // len(CASES)
+    presses = PRESSES // 4
     outcomes = [run(lambda: press_after(choose.uniform(0, times[3] - times[2])), bool, 500) for _ in range(presses)]
     assert Counter(outcomes) == {"interrupted": presses}
 

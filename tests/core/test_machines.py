@@ -11,7 +11,7 @@ from torch import nn
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory, memory_report
 from fastai_memrecover.core.backends import backend_of
 from fastai_memrecover.core.segments import expandable_segments
-from fastai_memrecover.execute.offload import HostCopy
+from fastai_memrecover.paging.store import PinnedStore
 from fastai_memrecover.precision import batchnorm as fast_batchnorm
 
 from cards import Card, FailOnce, Log
@@ -115,21 +115,14 @@ def test_expandable_segments_that_the_driver_refuses_are_dropped(monkeypatch):
         assert torch.empty(2**20, device="cuda").is_cuda
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_a_copy_to_ordinary_host_memory_is_waited_for(device, monkeypatch):
-    def empty_like(tensor, real=torch.empty_like, pin_memory=False, **kwargs):
+def test_pinned_memory_that_runs_out_gives_way_to_ordinary_memory(monkeypatch):
+    def empty(*args, real=torch.empty, pin_memory=False, **kwargs):
         if pin_memory:
             raise RuntimeError("CUDA error: out of memory")
-        return real(tensor, **kwargs)
+        return real(*args, **kwargs)
 
-    def copy_(target, source, non_blocking=False, real=torch.Tensor.copy_):
-        assert not non_blocking or target.is_cuda
-        return real(target, source)
-
-    monkeypatch.setattr(torch, "empty_like", empty_like)
-    monkeypatch.setattr(torch.Tensor, "copy_", copy_)
-    values = torch.randn(100, device=device)
-    assert torch.equal(HostCopy(values).bring_back(), values)
+    monkeypatch.setattr(torch, "empty", empty)
+    assert len(PinnedStore(torch.device("cuda")).new(100)) == 100
 
 
 def on(*gpu):

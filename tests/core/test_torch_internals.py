@@ -146,16 +146,25 @@ def test_where_autograd_is():
         assert not internals.in_custom_function() and internals.backward_pass_now() == -1
 
 
-@pytest.mark.parametrize("retain", [False, True])
-def test_autograd(retain):
+def test_autograd():
     def hook(gradient):
         internals.call_after_backward(lambda: seen.append("end"))
-        seen.append(internals.backward_keeps_graph())
+        seen.append(internals.function_modes())
+
+    class Watching(TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return func(*args, **kwargs or {})
 
     seen, number, y = [], internals.next_node_number(), torch.ones((), requires_grad=True).neg()
     y.register_hook(hook)
-    y.backward(retain_graph=retain)
-    assert internals.node_number(y.grad_fn) == number and seen == [retain, "end"]
+    with Watching() as mode:
+        internals.backward_under_modes(y, retain_graph=False)
+    assert internals.node_number(y.grad_fn) == number and seen == [[mode], "end"]
+
+
+def test_a_view_of_an_empty_storage():
+    view = internals.reshape_unchecked(torch.empty(0), (3, 4), (1, 3))
+    assert (tuple(view.shape), view.stride(), view.untyped_storage().nbytes()) == ((3, 4), (1, 3), 0)
 
 
 def test_workers_and_the_cpu(monkeypatch):

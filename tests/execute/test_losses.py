@@ -1,18 +1,14 @@
 """Losses in pieces, against the same losses whole."""
 
-import weakref
-
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.callback.core import Callback
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat, FocalLossFlat, MSELossFlat
 from torch import nn
 
 from fastai_memrecover.execute.loss import LossInPieces, LossPlan
 
-from cards import FailOnce
-from learners import check_on_small_card, check_with_failures, make_learner, vectors
+from learners import check_on_small_card, make_learner, vectors
 
 WEIGHT = torch.tensor([0.5, 1, 4])
 CLASSES = [
@@ -34,14 +30,13 @@ VALUES = [
 ]
 
 
-@pytest.mark.parametrize("plan", [LossPlan.IN_PIECES, LossPlan.FROM_HOST])
 @pytest.mark.parametrize("loss", CLASSES + VALUES)
-def test_the_same_value_type_and_gradient(loss, plan):
+def test_the_same_value_type_and_gradient(loss):
     torch.manual_seed(0)
     pred = torch.randn(70, 3, 2, 2, requires_grad=True)
     target = torch.randint(3, (70, 2, 2)) if loss in CLASSES else torch.rand(70, 3, 2, 2)
     whole = loss(pred, target)
-    with LossInPieces(plan):
+    with LossInPieces(LossPlan.IN_PIECES):
         pieced = loss(pred, target)
     assert type(pieced) is type(whole)
     torch.testing.assert_close(*([value, *torch.autograd.grad(value.sum(), pred)] for value in (pieced, whole)))
@@ -55,50 +50,11 @@ def test_a_loss_that_does_not_fit_is_recovered_exactly():
     assert "loss in pieces" in learn.oom_backoff.history[0].plan and card.failures <= 3
 
 
-@pytest.mark.parametrize("held", [False, True])
-def test_a_prediction_on_the_host_frees_its_memory_for_its_gradient_and_comes_back(monkeypatch, held):
-    class Watch(Callback):
-        def after_pred(self):
-            self.values, memory = self.pred.detach().clone(), weakref.ref(self.pred.untyped_storage())
-            self.kept = self.pred.detach() if held else self.values
-            if self.training:
-                self.pred.register_hook(lambda gradient: lent.append(memory() is None))
-
-        def after_backward(self):
-            assert torch.equal(self.pred, self.values) and torch.equal(self.kept, self.values)
-
-    def make(failing):
-        failures = FailOnce("after_loss", [0] * failing, times=3)
-        return make_learner(lambda: nn.Linear(6, 500), vectors, cbs=[Watch, failures])
-
-    lent = []
-    monkeypatch.setattr("fastai_memrecover.plan.planner.predictions_held", lambda _: {LossPlan.FROM_HOST: 1.2})
-    assert "from host" in check_with_failures(make).oom_backoff.history[0].plan
-    assert lent == [False] * 3 + [not held] * 3
-
-
 @pytest.mark.parametrize("then", [torch.neg, torch.tanh], ids=["unsaved", "saved by the model"])
-def test_a_loss_from_the_host_can_be_differentiated_again(then):
+def test_a_loss_in_pieces_can_be_differentiated_again(then):
     weight, target = torch.randn(70, 3, requires_grad=True), torch.randint(3, (70,))
-    with LossInPieces(LossPlan.FROM_HOST):
+    with LossInPieces(LossPlan.IN_PIECES):
         loss = F.cross_entropy(then(weight), target)
     expected = torch.autograd.grad(F.cross_entropy(then(weight), target), weight)
     for _ in range(2):
         torch.testing.assert_close(torch.autograd.grad(loss, weight, retain_graph=True), expected)
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda pred, y: F.cross_entropy(pred, y) + pred.softmax(1).mean(),
-        lambda pred, y: F.cross_entropy(pred[:, 1:], y),
-    ],
-    ids=["a later term", "a slice"],
-)
-def test_a_prediction_is_not_kept_for_its_gradient_where_that_would_take_more_room(loss):
-    pred = torch.randn(70, 30, requires_grad=True).neg()
-    memory = weakref.ref(pred.untyped_storage())
-    with LossInPieces(LossPlan.FROM_HOST):
-        value = loss(pred, torch.randint(3, (70,)))
-    del pred
-    assert value.requires_grad and memory() is None

@@ -1,0 +1,207 @@
+"""What no smaller batch can cure: one huge item, the optimizer's state, metrics, checkpoints and predictions."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.callback.all import SaveModelCallback
+from fastai.layers import Flatten
+from fastai.losses import CrossEntropyLossFlat
+from fastai.optimizer import SGD, Adam, ranger
+from fastai.vision.all import DynamicUnet, create_body
+from real_limits import in_its_own_process, limited, runs_out
+from torch import nn
+from torchvision.models import resnet18
+
+from fastai_memrecover import OOMBackoff
+from fastai_memrecover.paging.store import store_of
+
+from learners import DEVICES, assert_same, make_learner, torch_optimizer, vectors
+
+pytestmark = pytest.mark.paging
+
+
+def plans(learn):
+    return " / ".join(change.plan for change in learn.oom_backoff.history)
+
+
+def check(make, mib, device, train=lambda learn: learn.fit(1), **options):
+    "Stock fastai must fail in `mib` more than the model takes, and the callback match an unlimited stock run."
+
+    def placed():
+        (learn := make(device=device)).model.to(device)
+        return learn
+
+    train(stock := placed())
+    failing = placed()
+    with runs_out(), limited(mib, device):
+        train(failing)
+    del failing
+    learn = placed().add_cb(OOMBackoff(**options))
+    with limited(mib, device):
+        train(learn)
+    assert_same(learn, stock)
+    return learn, stock
+
+
+def unet(size=384, **options):
+    def model():
+        return DynamicUnet(create_body(resnet18(), pretrained=False, cut=6), 3, (size, size))
+
+    def data(count):
+        return torch.randn(count, 3, size, size), torch.randint(3, (count, size, size))
+
+    return make_learner(model, data, 1, (2, 1), opt_func=partial(SGD, mom=0.9), lr=1e-4, metrics=None, **options)
+
+
+def volumes(**options):
+    def model():
+        blocks = [
+            (nn.Conv3d(8, 8, (3, 1, 1), padding=(1, 0, 0)), nn.InstanceNorm3d(8), nn.Dropout(0.1)) for _ in range(3)
+        ]
+        return nn.Sequential(nn.Conv3d(1, 8, 1), *sum(blocks, ()), nn.AdaptiveAvgPool3d(1), Flatten(), nn.Linear(8, 3))
+
+    def data(count):  # Each activation takes 32 MiB
+        return torch.randn(count, 1, 128, 64, 64), torch.randint(3, (count,))
+
+    return make_learner(model, data, 1, (3, 1), opt_func=SGD, **options)
+
+
+@DEVICES
+@in_its_own_process
+def test_a_unet_on_one_image(device):
+    learn, _ = check(partial(unet, 256), 130, device, exact=True)
+    assert "wait on the host" in plans(learn)
+
+
+@DEVICES
+@in_its_own_process
+def test_one_volume_in_less_than_three_of_its_activations(device):
+    learn, _ = check(volumes, 90, device, exact=True)
+    assert "wait on the host" in plans(learn)
+
+
+OPTIMIZERS = {
+    "Adam": Adam,
+    "ranger": partial(ranger, k=2),
+    "torch AdamW": torch_optimizer(torch.optim.AdamW),
+    "foreach": torch_optimizer(torch.optim.AdamW, foreach=True),
+    "fused": torch_optimizer(torch.optim.Adam, fused=True),
+}
+
+
+def heavy(optimizer="Adam", **options):
+    "Its weights take 64 MiB."
+
+    def model():
+        return nn.Sequential(nn.Linear(6, 1024), *(nn.Linear(1024, 1024) for _ in range(8)), nn.Linear(1024, 3))
+
+    return make_learner(model, vectors, items=(64, 16), opt_func=OPTIMIZERS[optimizer], lr=1e-4, **options)
+
+
+def room_for_gradients(device):
+    return 64 + (50 if device == "cpu" else 120)  # cuBLAS takes a workspace in each thread
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@DEVICES
+@in_its_own_process
+def test_optimizer_state_that_does_not_fit(optimizer, device):
+    learn, stock = check(partial(heavy, optimizer), room_for_gradients(device), device)
+    assert "state on the host" in plans(learn)
+    learn.remove_cb(OOMBackoff)
+    for each in learn, stock:
+        torch.manual_seed(1)
+        each.fit(1)
+    assert_same(learn, stock)
+    assert "step" not in vars(learn.opt)
+
+
+@pytest.mark.parametrize("optimizer", ["Adam", "torch AdamW"])
+@DEVICES
+@in_its_own_process
+def test_saving_loading_lr_find_and_unfreezing_with_state_on_the_host(optimizer, device):
+    def train(learn):
+        learn.model[1].requires_grad_(False)
+        learn.fit(1)
+        learn.save("frozen")
+        learn.model[1].requires_grad_(True)
+        learn.lr_find(num_it=3, show_plot=False, suggest_funcs=None, end_lr=1e-3)
+        learn.fit(1)
+        learn.load("frozen").fit(2, cbs=SaveModelCallback(with_opt=True))
+
+    check(partial(heavy, optimizer), room_for_gradients(device), device, train)
+
+
+@DEVICES
+@in_its_own_process
+def test_state_comes_back_when_memory_does(device):
+    learn, _ = check(heavy, room_for_gradients(device), device)
+    learn.fit(1)
+    assert plans(learn).endswith("state on the device again")
+    assert not any(store_of(w.device).holds(learn.opt.state[w]["grad_avg"]) for w in learn.model.parameters())
+
+
+@DEVICES
+@in_its_own_process
+def test_state_that_fits_and_temporaries_that_do_not(device):
+    def table(**options):  # Of 64 MiB
+        def model():
+            return nn.Sequential(nn.Embedding(2**14, 512), nn.Linear(512, 3))
+
+        return make_learner(model, lambda count: torch.randint(3, (2, count)), **options)
+
+    check(table, 240 + 60 * (device == "cuda"), device)
+
+
+@DEVICES
+@in_its_own_process
+def test_a_step_that_has_room_nowhere_changes_nothing(device):
+    (learn := heavy(device=device, cbs=OOMBackoff)).model.to(device)
+    before, store = copy.deepcopy(learn.model.state_dict()), type(store_of(torch.device(device)))
+    with pytest.MonkeyPatch.context() as patch, limited(room_for_gradients(device), device):
+        patch.setattr(store, "room", lambda _: 2**20)
+        with pytest.raises(torch.OutOfMemoryError, match=r"step needs .* has \d+ MiB and the .* 1 MiB. No weight"):
+            learn.fit(1)
+    torch.testing.assert_close(learn.model.state_dict(), before, rtol=0, atol=0)
+
+
+@DEVICES
+@in_its_own_process
+def test_weights_and_gradients_that_do_not_fit_are_named(device):
+    (learn := heavy(device=device, cbs=OOMBackoff)).model.to(device)
+    learn.validate()
+    with limited(30, device), pytest.raises(torch.OutOfMemoryError, match=r"their gradients \(64 MiB\) must fit"):
+        learn.fit(1)
+
+
+@DEVICES
+@in_its_own_process
+def test_a_metric_that_does_not_fit(device):
+    def full_size_error(pred, target):  # Through a tensor of 256 MiB
+        return (F.interpolate(pred, scale_factor=8).argmax(1) == 3).double().mean().sqrt()
+
+    def make(**options):
+        def data(count):
+            return torch.randn(count, 3, 64, 64), torch.randint(16, (count, 64, 64))
+
+        return make_learner(partial(nn.Conv2d, 3, 16, 1), data, 8, (8, 16), metrics=full_size_error, **options)
+
+    learn, _ = check(make, 120, device)
+    assert learn.oom_backoff.history[-1].phase == "validation metrics"
+
+
+@pytest.mark.parametrize("device", ["cpu"])  # They are on the host, wherever the model is
+@in_its_own_process
+def test_predictions_that_fit_only_once(device):
+    def make():  # They take 128 MiB
+        return make_learner(partial(nn.Linear, 6, 2**14), vectors, 64, (64, 1024), loss_func=CrossEntropyLossFlat())
+
+    expected, learn = make().get_preds(), make()
+    with pytest.raises((RuntimeError, TypeError, AttributeError)), limited(200, "cpu"):
+        make().get_preds()
+    with limited(200, "cpu"):
+        actual = learn.get_preds(cbs=OOMBackoff)
+    torch.testing.assert_close(actual, expected, rtol=1e-12, atol=0)

@@ -1,0 +1,62 @@
+"""Limits that make a device's own allocator fail, and leave it a store to page to."""
+
+import gc
+import multiprocessing
+import os
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from functools import wraps
+
+import psutil
+import pytest
+import torch
+
+from fastai_memrecover import free_memory, limit_memory
+
+
+@contextmanager
+def limited(mib, device):
+    "On a CPU the limit is on private memory, so a mapped file does not count."
+    free_memory()
+    if device == "cuda":
+        with limit_memory(mib):
+            yield
+        return
+    process = psutil.Process()
+    previous = process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + int(mib * 2**20), previous[1]))
+    try:
+        yield
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, previous)
+
+
+def runs_out():
+    return pytest.raises(RuntimeError, match=r"can't allocate memory|out of memory|bad_alloc")
+
+
+def _call(module, name, options):
+    torch.set_num_threads(1)
+    gc.freeze()
+    try:
+        getattr(__import__(module), name).__wrapped__(**options)
+    except pytest.fail.Exception as error:  # It cannot be pickled
+        raise AssertionError(str(error)) from error
+
+
+def in_its_own_process(test):
+    "Run the CPU's case of `test` in a child process, which a failed allocation may leave broken."
+
+    @wraps(test)
+    def run(**options):
+        if options["device"] == "cuda":
+            return test(**options)
+        if sys.platform != "linux":
+            pytest.skip("only Linux enforces RLIMIT_DATA")
+        os.environ.update(MALLOC_MMAP_THRESHOLD_="65536", MALLOC_ARENA_MAX="1")  # Freed tensors leave at once
+        (context := multiprocessing.get_context("forkserver")).set_forkserver_preload(["fastai.vision.all"])
+        with ProcessPoolExecutor(1, context) as pool:
+            pool.submit(_call, test.__module__, test.__name__, options).result()
+
+    return run

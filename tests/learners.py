@@ -93,8 +93,10 @@ def outcome(learn):
     }
 
 
-def assert_same(learn, stock, tolerance=1e-9):
-    torch.testing.assert_close(outcome(learn), outcome(stock), rtol=tolerance, atol=tolerance)
+def assert_same(learn, stock, tolerance=1e-9, check_device=True):
+    torch.testing.assert_close(
+        outcome(learn), outcome(stock), rtol=tolerance, atol=tolerance, check_device=check_device
+    )
 
 
 def fit(learn):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OOMBackoff']
 
-# %% ../../nbs/callbacks/backoff.ipynb #b80e993d
+# %% ../../nbs/callbacks/backoff.ipynb #8376c140
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -27,12 +27,10 @@ from ..core.trees import size_of
 from ..learner.loading import BatchTransforms, loader_diverted
 from ..learner.output import say
 from ..learner.placing import place, place_model
-from ..learner.results import gathering_paged, has_metrics_now
+from ..learner.results import gathering_paged, has_metrics_now, metrics_paged
 from ..learner.streaming import bring_state_back, is_streamed
 from ..learner.wrapping import WrappingCallback
-from ..paging.pager import Pager
 from ..paging.schedule import Schedule
-from ..paging.store import store_of
 from ..plan.plans import WAITING_ON_THE_HOST, Effect
 from ..plan.retry import Retry
 from ..snapshot.snapshot import Snapshot, SnapshotCache
@@ -103,17 +101,13 @@ class OOMBackoff(WrappingCallback):
         __tracebackhide__ = True
         if name == "step" and self.run_train:
             return stage(partial(self._step, run), name, *args, **kwargs)
-        if (
-            name != "batch"
-            or not has_metrics_now(self.learn)
-            or not store_of(device := device_of(self.learn.model)).is_usable
-        ):
+        if name != "batch" or not has_metrics_now(self.learn):
             return stage(run, name, *args, **kwargs)
 
         def run_and_page() -> None:
             __tracebackhide__ = True
             run()
-            afterwards.enter_context(Pager(device, self._metrics).paging())
+            afterwards.enter_context(metrics_paged(self.learn, self._metrics))
 
         was_short = self._metrics.is_short
         with ExitStack() as afterwards:

@@ -50,7 +50,7 @@ class Backend:
     def has_room(self, size: float) -> bool:
         "Whether `size` more bytes fit. For a few, it takes less time to try than to ask."
         try:
-            torch.empty(int(min(size, _QUICKER_TO_TRY)), dtype=torch.uint8, device=self.device)
+            torch.UntypedStorage(int(min(size, _QUICKER_TO_TRY)), device=self.device)
         except RuntimeError:
             return False
         return size <= _QUICKER_TO_TRY or size <= self.room()

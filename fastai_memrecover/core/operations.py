@@ -29,6 +29,7 @@ class Facts(NamedTuple):
     is_view: bool = False  # Does it leave all values as they are, and make none?
     is_seeded: bool = False
     is_dynamic: bool = False  # May the shape of its result depend on values?
+    is_composite: bool = False  # Is it made of other operations? A mode sees such a one only in inference mode.
 
 
 _STATE = "running_mean", "running_var", "dropout_state"
@@ -47,7 +48,8 @@ def facts_of(func: Any) -> Facts:
         return Facts(name, func.namespace, names, is_view=True)
     is_view = func.is_view and name != "lift_fresh"  # That is how `torch.tensor` announces a new storage
     seeded, dynamic = torch.Tag.nondeterministic_seeded in tags, torch.Tag.dynamic_output_shape in tags
-    return Facts(name, func.namespace, names, writes, updates, is_view, seeded, dynamic)
+    composite = func.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return Facts(name, func.namespace, names, writes, updates, is_view, seeded, dynamic, composite)
 
 
 def arguments_of(facts: Facts, args: tuple, kwargs: dict | None) -> dict[str, Any]:

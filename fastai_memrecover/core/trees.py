@@ -74,7 +74,7 @@ def with_tensors(tree: Any, tensors: Iterable[Any]) -> Any:
 
 def size_of(tree: Any) -> int:
     "The bytes of the tensors in `tree`."
-    return sum(tensor.nbytes for tensor in tensors_in(tree))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors_in(tree))
 
 
 def versions(tree: Any) -> list[int]:

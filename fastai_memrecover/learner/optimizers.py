@@ -58,7 +58,8 @@ def clear_state(opt: Any) -> None:
 
 def state_tensors(opt: Any, device: torch.device) -> list[Tensor]:
     "The tensors that `opt` keeps for its weights on `device`, with the slow weights of `Lookahead`."
-    kept = [state for weight, state in optimizer_state(opt).items() if weight.device == device]
+    # fastai also files an RNN's `bias`, which is a bool.
+    kept = [state for weight, state in optimizer_state(opt).items() if getattr(weight, "device", None) == device]
     return tensors_in([kept, [[*group] for group in vars(opt).get("slow_weights") or ()]])
 
 

@@ -76,13 +76,11 @@ def _state_paged(opt: Any, schedule: Schedule, spare: float) -> Iterator[None]:
             pager.adopt(state_tensors(opt, device))
             yield
         finally:
-            pager.adopt(state_tensors(opt, device))  # Loading brings new ones
-            with dispatch_modes_off():
-                fits = backend_of(device).has_room(pager.bytes_away() + spare)
-            if not fits:
+            pager.adopt(state := state_tensors(opt, device))  # Loading brings new ones
+            if not pager.bring_back(state, spare):
                 vars(opt)["step"] = _StepAfterReturn(opt)
                 with suppress(StoreFull):
-                    pager.leave_in_store(state_tensors(opt, device))
+                    pager.leave_in_store(state)
 
 
 def send_state_away(opt: Any) -> bool:
@@ -124,7 +122,7 @@ class StateStreaming:
                 f"Out of memory: the optimizer's step needs {need / MIB:,.0f} MiB, where {device} has "
                 f"{here / MIB:,.0f} MiB and {store_of(device).name} {there / MIB:,.0f} MiB. No weight was updated."
             )
-        self._schedule.is_short = streamed
+        self._schedule.is_short |= streamed
         with (
             _state_paged(opt, self._schedule, temporaries + self.pass_needs if streamed else 0),
             one_weight_at_a_time(opt),

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['Pager']
 
-# %% ../../nbs/paging/pager.ipynb #002495ce
+# %% ../../nbs/paging/pager.ipynb #9dbd6004
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.backends import backend_of
 from ..core.errors import may_be_out_of_memory
 from fastai_memrecover.core.operations import (
     Facts,
@@ -29,7 +30,7 @@ from ..core.storages import POINTERS, PointerWatch, geometry_of, storages_in, vi
 from ..core.switches import uncompiled
 from ..core.torch_internals import DispatchMode, backward_under_modes, torch_functions_off
 from ..core.trees import map_tensors, size_of, tensors_in
-from .cuts import Arguments, Cut, cuts_of, is_on_lists
+from .cuts import FEWEST_UNITS, Arguments, Cut, cuts_of, is_on_lists
 from .pages import SMALLEST_PAGE, Page, Pages
 from .parts import RunInParts, best_cut, sublists
 from .schedule import Call, Schedule
@@ -38,6 +39,7 @@ from .store import StoreFull
 # %% ../../nbs/paging/pager.ipynb #c6170ca9
 _READERS = POINTERS | {Tensor.tolist, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.share_memory_}
 _READERS |= {Tensor.apply_, Tensor.map_}
+_READ_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}  # Of scalar tensors
 
 
 class _Watch(PointerWatch):
@@ -49,6 +51,12 @@ class _Watch(PointerWatch):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         __tracebackhide__ = True
+        if func in _READ_LISTS:
+            with torch_functions_off():
+                for tensor in tensors_in(
+                    [each for each in (*args, *(kwargs or {}).values()) if not torch.is_tensor(each)]
+                ):
+                    self._pager.expose(tensor)
         if func not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             return super().__torch_function__(func, types, args, kwargs)
         options = {name: value for name, value in (kwargs or {}).items() if value is not None and value is not False}
@@ -119,9 +127,15 @@ class Pager(DispatchMode):
                     self.pages.evict(page)
                     tensor.data = page.twin(tensor)
 
-    def bytes_away(self) -> int:
-        "Those of all the pages that are in the store now."
-        return self.pages.total - self.pages.resident
+    def bring_back(self, tensors: Iterable[Tensor], spare: float) -> bool:
+        "Fetch `tensors` if that leaves `spare` bytes of room, and say whether they are all on the device."
+        with torch_functions_off():
+            away = [page for page in self._pages_in(list(tensors)) if page.is_away]
+            if backend_of(self.pages.device).has_room(sum(page.size for page in away) + spare):
+                with suppress(RuntimeError):
+                    self._bring_in(away)
+                    return True
+        return False
 
     def expose(self, tensor: Tensor) -> None:
         "Pin `tensor`, if it is a page."
@@ -158,7 +172,8 @@ class Pager(DispatchMode):
             if facts.namespace != "aten" or facts.name.startswith(_PINNING) or self._pins_all:
                 self._pin(self._pages_in((args, kwargs)))
                 return func(*args, **kwargs)
-            if (facts.is_view or facts.name == "_unsafe_view") and (view := self._view(func, args, kwargs)) is not None:
+            is_view = (facts.is_view and not facts.is_composite) or facts.name == "_unsafe_view"  # `reshape` may copy
+            if is_view and (view := self._view(func, args, kwargs)) is not None:
                 return view
             arguments = arguments_of(facts, args, kwargs)
             if facts.name.startswith(("_foreach", "_fused")) and is_on_lists(arguments):
@@ -229,7 +244,7 @@ class Pager(DispatchMode):
     def _in_parts(self, func: Any, cut: Cut, call: Call) -> Any:
         whole, size = self._pages_in(cut.whole), size_of(cut.divided) + call.made
         run, start = RunInParts(func, cut, self.pages), 0
-        units = max(1, min(cut.length // 2, int(cut.length * self.pages.capacity / (6 * size + 1))))
+        units = max(FEWEST_UNITS, min(cut.length // 2, int(cut.length * self.pages.capacity / (6 * size + 1))))
 
         def compute() -> Callable[[], None]:
             self._bring_in(whole)
@@ -239,9 +254,9 @@ class Pager(DispatchMode):
             try:
                 keep = self._persist(compute, whole, Call(func, 3 * size * units // cut.length))
             except Exception as error:
-                if units == 1 or not self._is_shortage(error):
+                if units == FEWEST_UNITS or not self._is_shortage(error):
                     raise
-                units //= 2
+                units = max(FEWEST_UNITS, units // 2)
             else:
                 keep()
                 del keep

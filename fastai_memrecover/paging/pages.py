@@ -67,7 +67,8 @@ class Pages:
     "The pages of one pass on `device`."
 
     def __init__(self, device: torch.device, schedule: Schedule) -> None:
-        self.device, self.store, self.schedule = device, store_of(device), schedule
+        self.device = torch.UntypedStorage(0, device=device).device  # With an index, as a tensor's has
+        self.store, self.schedule = store_of(self.device), schedule
         self._pages, self._count = dict[int, Page](), 0  # By the id of the storage
         self.total = self.resident = 0  # Bytes
         self.capacity = math.inf
@@ -161,8 +162,8 @@ class Pages:
         for page in used:
             if not (page.is_away or page.is_clean) and self.schedule.will_depart(page.number):
                 page.start_copy(self.store, outward=True)
-        while page := self._next_away():
-            if not self._prefetch(page):
+        while needed := self._next_away():
+            if not self._prefetch(needed):
                 return
 
     def _next_away(self) -> Page | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RunInParts', 'best_cut', 'sublists']
 
-# %% ../../nbs/paging/parts.ipynb #891e0a6c
+# %% ../../nbs/paging/parts.ipynb #0db330b8
 from collections.abc import Callable, Iterator
 from functools import partial
 from types import NoneType
@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core.operations import facts_of
 from ..core.storages import geometry_of, tensor_on
 from ..core.trees import size_of, tensors_in
-from .cuts import SUMMED, Arguments, Cut
+from .cuts import FEWEST_UNITS, SUMMED, Arguments, Cut
 from .pages import SMALLEST_PAGE, Pages
 
 # %% ../../nbs/paging/parts.ipynb #e691238c
@@ -50,14 +50,15 @@ class RunInParts:
         return keep
 
     def _take(self, copies: list[tuple[Tensor, Tensor]], x: Tensor, axis: int, start: int, stop: int) -> Tensor:
-        page, is_written = self._pages.of(x), any(x is each for each in self._written)
-        if page:
+        "A dense copy, which some kernels count on. Only what was broadcast stays so."
+        if page := self._pages.of(x):
             page.finish_copy()
-        if is_away := bool(page and page.is_away):
+        if page and page.is_away:
             self._pages.store.synchronize()
-        home = (page.twin(x) if page and is_away else x).narrow(axis, start, stop - start)
-        part = home.to(x.device, copy=is_away or is_written)
-        copies += [(home, part)] * is_written
+        home = (page.twin(x) if page and page.is_away else x).narrow(axis, start, stop - start)
+        shape = [size if stride else min(size, 1) for size, stride in zip(home.shape, home.stride(), strict=True)]
+        part = home.as_strided(shape, home.stride()).to(x.device, copy=True).expand(home.shape)
+        copies += [(home, part)] * any(x is each for each in self._written)
         return part
 
     def _placing(self, index: int, values: Tensor, start: int, stop: int) -> Any:
@@ -65,7 +66,8 @@ class RunInParts:
         axis, self._dtypes[index] = self._cut.results[index], values.dtype
         if axis is SUMMED:
             if index not in self._results:
-                self._results[index] = torch.zeros_like(values, dtype=torch.promote_types(values.dtype, torch.float32))
+                is_half = values.is_floating_point() and values.element_size() < 4
+                self._results[index] = torch.zeros_like(values, dtype=torch.float32 if is_half else values.dtype)
             return partial(self._results[index].add_, values.to(self._results[index].dtype))
         values, first, length = self._cut.place(index, values, start, stop)
         if index not in self._results:
@@ -102,7 +104,7 @@ def best_cut(cuts: list[Cut], room: float) -> Cut:
     "The first whose smallest part fits easily in `room`, or else the one with the smallest."
 
     def floor(cut: Cut) -> float:
-        return size_of(cut.whole) + size_of(cut.divided) / cut.length
+        return size_of(cut.whole) + size_of(cut.divided) * FEWEST_UNITS / cut.length
 
     return min(cuts, key=lambda cut: max(floor(cut), room / 8))
 

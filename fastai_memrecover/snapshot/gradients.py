@@ -111,8 +111,8 @@ class Gradients:
 
     def commit(self) -> None:
         "Free the copies, and give back the zeros that were dropped."
-        self._accumulated, self._copies, self._backup = {}, {}, None
         self.dropped.refill()
+        self._accumulated, self._copies, self._backup = {}, {}, None
 
     def still_to_come(self) -> int:
         "The bytes that gradients will take on top of what they take now."

@@ -120,10 +120,10 @@ class Snapshot:
         return sum(backup.restore(written) for backup in self._backups) == len(self._backups)
 
     def commit(self) -> None:
-        "Learn from the attempt that succeeded, and free every copy."
+        "Learn from the attempt that succeeded, and free every copy. Until the last of that, it can be undone."
         written = self.watch.written()
-        self.watch.commit()
-        self.gradients.commit()
         for backup in self._backups:
             backup.commit(written)
+        self.gradients.commit()
+        self.watch.commit()
         self._parts, self._states, self._backups = [], [], []

@@ -13,12 +13,14 @@ from fastai.optimizer import SGD, Adam, ranger
 from fastai.vision.all import DynamicUnet, create_body
 from real_limits import in_its_own_process, limited, runs_out
 from torch import nn
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchvision.models import resnet18
 
 from fastai_memrecover import OOMBackoff
 from fastai_memrecover.paging.store import store_of
 
-from learners import DEVICES, assert_same, make_learner, torch_optimizer, vectors
+from cards import FailOnce
+from learners import DEVICES, assert_same, check_with_failures, convnet, head, make_learner, torch_optimizer, vectors
 
 pytestmark = pytest.mark.paging
 
@@ -42,7 +44,7 @@ def check(make, mib, device, train=lambda learn: learn.fit(1), **options):
     learn = placed().add_cb(OOMBackoff(**options))
     with limited(mib, device):
         train(learn)
-    assert_same(learn, stock)
+    assert_same(learn, stock, check_device=False)  # The optimizer's state may be on the host
     return learn, stock
 
 
@@ -87,6 +89,7 @@ OPTIMIZERS = {
     "Adam": Adam,
     "ranger": partial(ranger, k=2),
     "torch AdamW": torch_optimizer(torch.optim.AdamW),
+    "RMSprop": torch_optimizer(torch.optim.RMSprop, momentum=0.9),
     "foreach": torch_optimizer(torch.optim.AdamW, foreach=True),
     "fused": torch_optimizer(torch.optim.Adam, fused=True),
 }
@@ -144,16 +147,19 @@ def test_state_comes_back_when_memory_does(device):
     assert not any(store_of(w.device).holds(learn.opt.state[w]["grad_avg"]) for w in learn.model.parameters())
 
 
+@pytest.mark.parametrize(
+    "opt_func, mib", [(Adam, 240), (torch_optimizer(torch.optim.RMSprop), 165)], ids=["Adam", "RMSprop"]
+)
 @DEVICES
 @in_its_own_process
-def test_state_that_fits_and_temporaries_that_do_not(device):
+def test_state_that_fits_and_temporaries_that_do_not(opt_func, mib, device):
     def table(**options):  # Of 64 MiB
         def model():
             return nn.Sequential(nn.Embedding(2**14, 512), nn.Linear(512, 3))
 
-        return make_learner(model, lambda count: torch.randint(3, (2, count)), **options)
+        return make_learner(model, lambda count: torch.randint(3, (2, count)), opt_func=opt_func, **options)
 
-    check(table, 240 + 60 * (device == "cuda"), device)
+    check(table, mib + 20 * (device == "cuda"), device)
 
 
 @DEVICES
@@ -205,3 +211,55 @@ def test_predictions_that_fit_only_once(device):
     with limited(200, "cpu"):
         actual = learn.get_preds(cbs=OOMBackoff)
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=0)
+
+
+class WithTeacher(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.student, self.teacher = convnet(), nn.Conv2d(3, 16, 1).requires_grad_(False)
+
+    def forward(self, x):
+        with torch.inference_mode():
+            hints = [self.teacher(x).sin() for _ in range(4)]
+            hint = hints[0].permute(0, 2, 3, 1).reshape(len(x), -1)[:, :3]
+        return self.student(x) + hint.clone()
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rnn, self.output = nn.LSTM(8, 16, 2, batch_first=True), nn.Linear(16, 3)
+        self.attention = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, x):
+        return self.output(self.attention(self.rnn(x.flatten(1, 2))[0]).mean(1))
+
+
+def normalised(norm, layout=torch.contiguous_format):
+    layers = nn.Conv2d(3, 8, 3, padding=1), norm(), nn.Dropout(0.3), nn.Conv2d(8, 8, 3), head(8)
+    return nn.Sequential(*layers).to(memory_format=layout)
+
+
+SMALL_MODELS = {
+    "GroupNorm": partial(normalised, partial(nn.GroupNorm, 4, 8)),
+    "channels-last": partial(normalised, partial(nn.BatchNorm2d, 8), torch.channels_last),
+    "a teacher in inference mode": WithTeacher,
+    "LSTM and transformer": Reader,
+}
+
+
+@pytest.mark.parametrize("room", [2**16, 2**17, 2**18])
+@pytest.mark.parametrize("model", SMALL_MODELS.values(), ids=SMALL_MODELS)
+def test_small_models_in_little_room(model, room, always_paging):
+    always_paging(room)
+    learn = check_with_failures(
+        lambda failing: make_learner(model, cbs=FailOnce("backward", [0] * failing)), exact=True
+    )
+    assert "wait on the host" in plans(learn)
+
+
+def test_with_enough_memory_metrics_are_not_watched():
+    def modes(pred, target):
+        return torch.tensor(float(len(_get_current_dispatch_mode_stack())))
+
+    assert make_learner(convnet, metrics=modes, cbs=OOMBackoff).validate()[1] == 0

@@ -65,8 +65,9 @@ LAYERS = {
     "average pool": (partial(nn.AvgPool2d, 2, 1), "avg_pool2d avg_pool2d_backward"),
     "upsampling": (partial(nn.Upsample, scale_factor=1.5, mode="bilinear"), "bilinear2d bilinear2d_backward"),
     "padding": (partial(nn.ReplicationPad2d, (1, 0, 1, 0)), "pad2d pad2d_backward"),
-    "pixel shuffle": (partial(nn.PixelShuffle, 2), "pixel_shuffle pixel_unshuffle"),
-    "cat": (calling(lambda x: torch.cat([x, x[:, :3].sin()], 1)), "cat"),
+    "pixel shuffle": (lambda: nn.Sequential(nn.Conv2d(8, 16, 1), nn.PixelShuffle(2)), "pixel_shuffle pixel_unshuffle"),
+    "cat": (calling(lambda x: torch.cat([x[:, :0], x, x[:, :3].sin()], 1)), "cat"),
+    "permuted": (calling(lambda x: x.permute(0, 3, 1, 2).sin() * x[:, :1, :, :1].expand(-1, 18, -1, 8).mT), "sin mul"),
     "broadcast": (calling(lambda x: x * x.mean((2, 3), keepdim=True) + x.amax(1)[:, None]), "mul mean amax"),
     "softmax": (calling(lambda x: x.softmax(1) + x.log_softmax(-1)), "_softmax _log_softmax_backward_data"),
     "cross-entropy": (calling(lambda x: F.cross_entropy(x, classes(x), ignore_index=1)), "nll_loss2d_backward"),
@@ -88,23 +89,28 @@ def run_in_parts(monkeypatch):
 def one_pass(layer, x):
     y = layer(x * 2)
     (y * y.detach().cos()).sum().backward()
-    return [y.detach(), x.grad, [weight.grad for weight in layer.parameters()], layer.state_dict()]
+    strides = [
+        stride for stride, size in zip(y.stride(), y.shape, strict=True) if size > 1
+    ]  # They decide a dropout's mask
+    return [y.detach(), strides, x.grad, [weight.grad for weight in layer.parameters()], layer.state_dict()]
 
 
 @DEVICES
 @pytest.mark.parametrize(
     "items, layout", [(1, torch.contiguous_format), (1, torch.channels_last), (6, torch.channels_last)]
 )
+@pytest.mark.parametrize("share", [0.5, 1.5])
 @pytest.mark.parametrize("name", LAYERS)
-def test_an_operation_in_parts(name, items, layout, device, run_in_parts):
+def test_an_operation_in_parts(name, share, items, layout, device, run_in_parts):
     torch.manual_seed(0)
     layer, x = LAYERS[name][0]().double().to(device), torch.randn(items, 8, 22, 18, dtype=torch.float64, device=device)
     x = x.to(memory_format=layout)
     expected = one_pass(copy.deepcopy(layer), x.clone().requires_grad_())
-    with paging(device, capacity=x.nbytes / 2):
+    with paging(device, capacity=share * x.nbytes):
         actual = one_pass(layer, x.requires_grad_())
     torch.testing.assert_close(actual, expected, rtol=1e-11, atol=1e-11)
-    assert all(any(each.endswith(word) for each in run_in_parts) for word in LAYERS[name][1].split()), run_in_parts
+    for word in LAYERS[name][1].split() if share < 1 else ():
+        assert any(each.endswith(word) for each in run_in_parts), run_in_parts
 
 
 def chain(x):
@@ -149,6 +155,7 @@ READERS = {
     "address": lambda x: x if x.data_ptr() else None,
     "repr": lambda x: x if "2." in repr(x) else None,
     "views": lambda x: x.view(2, -1).T.flip(0).flip(0).T.reshape(-1).view(torch.int32).view(torch.float32),
+    "scalars": lambda x: torch.tensor([x[0], x[1]]).repeat(len(x) // 2),
     "in place": lambda x: x.unsqueeze_(0).resize_(len(x[0])),
     "sparse": lambda x: torch.sparse_coo_tensor(torch.arange(len(x), device=x.device)[None], x).to_dense(),
 }
@@ -159,7 +166,6 @@ READERS = {
 @pytest.mark.parametrize("read", READERS.values(), ids=READERS)
 def test_a_tensor_that_is_away_can_be_read_in_any_way(read, in_a_hook, device):
     def look(*_):
-        assert pager.pages.of(x) is None or was_away
         seen.append(read(x).cpu().clone())
 
     weight, seen = torch.ones((), device=device, requires_grad=True), []
@@ -167,7 +173,7 @@ def test_a_tensor_that_is_away_can_be_read_in_any_way(read, in_a_hook, device):
     with paging(device, 2**16) as pager:
         x = torch.full((2**12,), 2.0, device=device)
         others = [torch.ones(2**12, device=device) for _ in range(8)]
-        was_away = pager.bytes_away() >= 4 * x.nbytes
+        was_away = pager.pages.all()[0].is_away
         (weight * 2).backward() if in_a_hook else look()
     assert was_away and torch.equal(seen[0], torch.full((2**12,), 2.0)) and all(each.all() for each in others)
 
@@ -187,5 +193,12 @@ def test_inference_mode(device):
     with paging(device, 2**15):
         older = [x + index for index in range(4)]
         with torch.inference_mode():
-            total = sum(each[1:] for each in older + [x * index for index in range(4)])
-    torch.testing.assert_close(total, (10 * x + 6)[1:])
+            total = sum(each.view(64, 64).T.reshape(-1) for each in older + [x * index for index in range(4)])
+    torch.testing.assert_close(total, (10 * x + 6).view(64, 64).T.flatten())
+
+
+def test_an_integer_product_in_parts():
+    x = torch.arange(4096)
+    with paging("cpu", 2**15):
+        product = (x * 999)[None] @ (x + 0)[:, None]
+    assert product.item() == 999 * (x @ x).item()

@@ -43,7 +43,7 @@ def test_a_replay_runs_only_what_is_needed_and_is_exact():
 def replays_within(model, x, room):
     "The operations that the backward pass repeats under the plan for so many tensors like `x`."
     planner = Planner(CPU)
-    executor = planner.executor(planner.choose(model, (x,), room * x.nbytes, exact=True), model, (x,))
+    executor = planner.executor(planner.choose(model, (x,), room * x.nbytes, exact=True, may_page=False), model, (x,))
     with executor.attempt():
         loss = model(x).sum()
         with executor.backward(), Operations() as counts:

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['parameter_groups', 'optimized_weights', 'optimizer_state', 'clear_state', 'state_tensors', 'state_to_come',
-           'step_temporaries', 'uses_only_operations', 'one_weight_at_a_time', 'Hyperparameters', 'is_plain',
+           'step_needs', 'uses_only_operations', 'one_weight_at_a_time', 'Hyperparameters', 'is_plain',
            'step_functions', 'progress_of_step', 'zero_grad_replaced']
 
-# %% ../../nbs/learner/optimizers.ipynb #9d9e395c
+# %% ../../nbs/learner/optimizers.ipynb #097147d8
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..core.patching import attributes_replaced
-from ..core.trees import tensors_in
+from ..core.trees import size_of, tensors_in
 from ..snapshot.reach import is_users
 
 # %% ../../nbs/learner/optimizers.ipynb #5f522472
@@ -71,22 +71,30 @@ def _averages(opt: Any, hypers: dict[str, Any]) -> int:
     return sum(map(bool, hypers.get("betas") or [hypers.get("momentum"), hypers.get("alpha")]))
 
 
-def state_to_come(opt: Any, stepping: bool = False) -> int:
-    "The bytes of state that the next step will make. Until it is `stepping`, any trained weight may get a gradient."
+def _new_state(opt: Any, groups: list[tuple[list[Tensor], dict[str, Any]]]) -> int:
     state, total = optimizer_state(opt), 0
-    for weights, hypers in parameter_groups(opt):
-        trained = (w for w in weights if (w.grad is not None if stepping else w.requires_grad and not is_lazy(w)))
-        if new := [w for w in trained if not any(isinstance(each, Tensor) for each in state.get(w, {}).values())]:
-            total += _averages(opt, hypers) * sum(weight.nbytes for weight in new)
+    for weights, hypers in groups:
+        if new := [w for w in weights if not any(isinstance(each, Tensor) for each in state.get(w, {}).values())]:
+            total += _averages(opt, hypers) * size_of(new)
     return total
 
 
-def step_temporaries(opt: Any) -> int:
-    "The most bytes that a step may take and free again. torch's optimizers work on all of a GPU's weights at once."
-    weights = [weight for weight in optimized_weights(opt) if weight.grad is not None]
-    at_once = "slow_weights" in vars(opt) or not (isinstance(opt, Optimizer) or all(w.is_cpu for w in weights[:1]))
+def state_to_come(opt: Any) -> int:
+    "The bytes of state that the next step will make, if every weight that is trained gets a gradient."
+    groups = parameter_groups(opt)
+    return _new_state(
+        opt, [([w for w in weights if w.requires_grad and not is_lazy(w)], hypers) for weights, hypers in groups]
+    )
+
+
+def step_needs(opt: Any) -> tuple[int, int]:
+    "The bytes of state that a step will make now, and the most that it may take and free again."
+    groups = [([w for w in weights if w.grad is not None], hypers) for weights, hypers in parameter_groups(opt)]
+    weights = [weight for weights, _ in groups for weight in weights]
     sizes = [weight.numel() * weight.element_size() for weight in weights]
-    return 3 * max(sizes, default=0) + 2 * sum(sizes) * at_once
+    # torch's optimizers work on all of a GPU's weights at once, and `Lookahead` copies them.
+    in_turn = isinstance(opt, Optimizer) or ("slow_weights" not in vars(opt) and all(w.is_cpu for w in weights[:1]))
+    return _new_state(opt, groups), 3 * max(sizes, default=0) + (0 if in_turn else 2 * sum(sizes))
 
 
 def uses_only_operations(opt: Any) -> bool:

@@ -23,7 +23,7 @@ from fastai_memrecover.learner.optimizers import (
     optimized_weights,
     state_tensors,
     state_to_come,
-    step_temporaries,
+    step_needs,
     uses_only_operations,
 )
 from ..paging.pager import Pager
@@ -112,7 +112,7 @@ class StateStreaming:
     def step(self, opt: Any, step: Callable[[], None]) -> None:
         "Call `step`, which is that of `opt`, or raise before it has changed anything."
         __tracebackhide__ = True
-        new, temporaries, streamed = state_to_come(opt, stepping=True), step_temporaries(opt), is_streamed(opt)
+        (new, temporaries), streamed = step_needs(opt), is_streamed(opt)
         backend = backend_of(device := _device_of(opt))
         if not streamed and (backend.has_room(new + temporaries) or not can_be_streamed(opt)):
             return step()

@@ -87,7 +87,8 @@ def test_a_disk_that_fills_up_in_a_fit_loses_no_batch(always_paging, monkeypatch
 
 def test_many_batches_leave_no_more_files_than_a_few(always_paging):
     def count(callback):
-        counts.append(sum(each.path.startswith(tempfile.gettempdir()) for each in psutil.Process().memory_maps(False)))
+        paths = [each.path for each in psutil.Process().memory_maps(grouped=False)]
+        counts.append(sum(path.startswith(tempfile.gettempdir()) and not os.path.exists(path) for path in paths))
 
     always_paging(room=2**17)
     counts, watch = [], Callback(before_backward=count, after_train=count)

@@ -52,6 +52,7 @@ class TensorBackup:
             except RuntimeError:  # Inference mode keeps none
                 return [None if tensor.is_inference() else version_of(tensor) for tensor in self._tensors.values()]
 
+    @torch.inference_mode()
     def _changed(self, seen: Container[int]) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
         changed = {key for key in self._copied if not self._backup.matches(key, self._tensors[key])}

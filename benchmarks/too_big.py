@@ -7,12 +7,12 @@ from functools import partial
 
 import torch
 from fastai.vision.all import Callback, CancelStepException, CrossEntropyLossFlat
-from throughput import accumulating, fp16, run
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, limit_memory
 
 from cases import Case, classifier, repeating, unet
+from throughput import accumulating, fp16, run
 from workloads import CLASSES, RESNET50
 
 

@@ -22,6 +22,8 @@ from .precision.policy import check_dtype, fp32_modules, weights_to_halve
 # %% ../nbs/conversion.ipynb #fbf56a68
 # Stored models name `_run_pinned`, `Autocast` and `_FirstCall` in this module, and hold their attributes.
 def _run_pinned(forward: Callable, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module := next(iter(getattr(forward, "args", ())), None), nn.RNNBase):
+        dtype = next(module.parameters()).dtype  # `HalfPrecision` may have put fp32 masters in its weights
     return run_in_dtype(forward, dtype, *args, **kwargs)
 
 
@@ -55,12 +57,15 @@ class _FirstCall(Autocast):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return super().__call__(*args, **kwargs)
+        self.settle(*args, **kwargs)
+        return self.model.forward(*args, **kwargs)
+
+    def settle(self, *args: Any, **kwargs: Any) -> None:
         model = self.model
         model.forward = Autocast(self.inner, model, self.dtype)
         with torch.inference_mode(False):
             for name in (trace_flow(model, args, kwargs, device_of(model)) or Flow.guessed(model)).outputs:
                 self._restore_precision(name)
-        return model.forward(*args, **kwargs)
 
 
 Model = TypeVar("Model", bound=nn.Module)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernels import ROOT, Kernel
+from jupyter_kernels import ROOT, Kernel
 
 SETUP = f"""
 import gc, multiprocessing, sys, time, weakref

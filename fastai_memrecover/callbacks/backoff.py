@@ -44,7 +44,7 @@ class OOMBackoff(WrappingCallback):
 
     def __init__(
         self,
-        exact: bool | None = None,  # Raise an error rather than draw other random masks? Off by default.
+        exact: bool | None = None,  # Never draw other random masks, however much slower that is? Off by default.
     ) -> None:
         if exact is not None and not isinstance(exact, bool):
             raise TypeError(f"exact must be True or False, not {exact!r}.")

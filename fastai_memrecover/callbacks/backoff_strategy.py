@@ -117,7 +117,8 @@ class Backoff(PlanSearch):
         first: Any = verdict.__cause__
         if classify(first, self.device) is Failure.PERHAPS_OUT_OF_MEMORY:
             raise first from first.__cause__
-        raise torch.OutOfMemoryError(nothing_fits(self._phase, self._batch, self)) from first
+        is_half = any(type(each).__name__ in ("HalfPrecision", "MixedPrecision") for each in self._learn.cbs)
+        raise torch.OutOfMemoryError(nothing_fits(self._phase, self._batch, self, is_half)) from first
 
     def succeeded(self) -> None:
         plan, beyond_reach = self._as_followed(), self._beyond_reach()

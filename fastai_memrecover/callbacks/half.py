@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HalfPrecision']
 
-# %% ../../nbs/callbacks/half.ipynb #57246442
+# %% ../../nbs/callbacks/half.ipynb #35fdb743
 from collections.abc import Callable
 
 import torch
@@ -19,20 +19,22 @@ from .guard import Guard
 from .half_strategy import HalfBatch, HalfState
 from ..core.backends import backend_of
 from ..core.device import device_of
+from ..core.patching import Around
 from ..core.torch_internals import next_node_number
 from ..learner.fused import fused_step
-from ..learner.optimizers import is_plain, optimized_weights
+from ..learner.optimizers import cast_state, is_plain, optimized_weights
 from ..learner.output import say
 from ..learner.wrapping import WrappingCallback
 from ..plan.retry import Strategy
 from ..precision.batchnorm import forget_failures
+from ..precision.masters import stored_half
 from ..precision.policy import check_dtype, suits_channels_last
 from ..precision.setup import Setup
 from ..snapshot.gradients import DroppedZeros, are_zero
 
 # %% ../../nbs/callbacks/half.ipynb #bf0b8e2f
 class HalfPrecision(WrappingCallback):
-    "Run the model in fp16 or bf16. Its weights and gradients stay in fp32."
+    "Run the model in fp16 or bf16. Its gradients and updates stay in fp32."
 
     COLLABORATORS = Guard, DeferredAllReduce, BatchRunner
     order = OOMBackoff.order - 1  # Backoff must measure and repeat the half-precision model
@@ -63,13 +65,20 @@ class HalfPrecision(WrappingCallback):
             self._use_fp32("Half precision fails in every batch")
         assert state.setup is not None
         self._secure_gradients()
+        if state.stored_half:
+            cast_state(self.learn.opt, state.masters.swap_in(self.learn.model, self.learn.training))
         return HalfBatch(self.learn, state, state.setup, self._use)
 
     def _choose_setup(self) -> None:
         backend = backend_of(device_of(model := self.learn.model))
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise ValueError("HalfPrecision cannot run in parallel_ctx. Use distrib_ctx for several GPUs.")
-        if (dtype := self.option("dtype", None) or backend.half_dtype) is None:
+        if isinstance(model.forward, Around):
+            model.forward.settle(*self.learn.xb)
+        stored = self._state.stored_half = stored_half(model)
+        # A device that is fast in bf16 is as fast in fp16, but not the other way round.
+        best = backend.half_dtype if stored is None or backend.half_dtype is torch.float16 else stored
+        if (dtype := self.option("dtype", None) or best) is None:
             self._use_fp32("This device has no fast half precision")
         elif self._state.fp32_batches.is_hopeless:
             self._use_fp32("Half precision fails in every batch")
@@ -99,8 +108,8 @@ class HalfPrecision(WrappingCallback):
             raise ValueError(
                 "HalfPrecision replaces to_fp16 and to_bf16. Call learn.to_fp32() first, or leave them out."
             )
-        if any(weight.is_floating_point() and weight.dtype is not torch.float32 for weight in self.learn.parameters()):
-            raise ValueError("HalfPrecision needs a model whose weights are all float32. It casts them itself.")
+        if any(weight.dtype is torch.float64 for weight in self.learn.parameters()):
+            raise ValueError("HalfPrecision needs weights in float32, bfloat16 or float16, not in float64.")
         self._state.fp32_batches.new_fit()
         forget_failures()
 
@@ -119,7 +128,8 @@ class HalfPrecision(WrappingCallback):
             step()
 
     def after_batch(self) -> None:
-        "Spare `Recorder` from waiting for the step to end."
+        "Give the model its own dtypes, and spare `Recorder` from waiting for the step to end."
+        self._state.masters.swap_out()
         if self._state.loss is not None:
             self.learn.loss, self._state.loss = self._state.loss.standing_for(self.learn.loss), None
 
@@ -127,9 +137,17 @@ class HalfPrecision(WrappingCallback):
         "Leave gradients as fastai does."
         self._secure_gradients()
         self._state.dropped.refill()
-        self._state.end_fit()
+        self._end_fit()
 
     def on_failure(self) -> None:
         "Let go of the model."
         self._state.dropped = DroppedZeros()
+        self._end_fit()
+
+    def _end_fit(self) -> None:
+        if self._state.stored_half:
+            self._state.masters.swap_out()
+            self._state.masters.round_gradients()
+            if not is_plain(self.learn.opt):  # fastai's own steps take fp32 state with any weights
+                cast_state(self.learn.opt, optimized_weights(self.learn.opt))
         self._state.end_fit()

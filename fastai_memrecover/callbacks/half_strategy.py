@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HalfState', 'HalfBatch']
 
-# %% ../../nbs/callbacks/half_strategy.ipynb #1d534213
+# %% ../../nbs/callbacks/half_strategy.ipynb #5f3b90d4
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -24,7 +24,9 @@ from ..learner.output import say
 from ..learner.readback import EarlyCopy
 from ..learner.repair import detach_pass, weights_of
 from ..plan.retry import Remedy, Strategy
+from ..precision.casting import UnderAutocast
 from ..precision.flow import Flow, trace_flow
+from ..precision.masters import MasterWeights
 from ..precision.scaling import Fp32Batches, LossScale, Overflow, has_overflowed
 from ..precision.setup import Setup, fallback, half_forwards, is_about_dtypes
 from ..snapshot.gradients import DroppedZeros
@@ -58,6 +60,7 @@ class HalfState:
 
     def __init__(self) -> None:
         self.scale, self.fp32_batches, self.dropped = LossScale(), Fp32Batches(), DroppedZeros()
+        self.masters = MasterWeights()
         self._flows: dict[bool, tuple[tuple, Flow]] = {}  # For training and for validation
         self.repeats = False  # Has the user's code run more than once for the batch at hand?
         self.named: set[str] = set()  # The kinds of object beyond an undo's reach that the user has been told of
@@ -67,23 +70,31 @@ class HalfState:
     def end_fit(self) -> None:
         "Hold on to nothing of the model."
         self.setup: Setup | None = None
+        self.stored_half: torch.dtype | None = None  # If the model is stored in half precision
         self.loss: EarlyCopy | None = None
         self.narrows = True
         self._built: dict[Hashable, _Forwards] = {}
 
     def forwards(self, learn: Learner, setup: Setup) -> dict[nn.Module, Callable]:
         "The forward methods for the model of `learn` as it is now."
-        key = learn.model, learn.model.training, setup, self.narrows
+        dtypes = self.stored_half and tuple(weight.dtype for weight in learn.model.parameters())  # Unfreezing shows
+        key = learn.model, learn.model.training, setup, self.narrows, dtypes
         if key not in self._built or not self._built[key].is_current():
             flow = self._flow(learn.model, learn.xb)
             self._built[key] = _Forwards(learn.model, setup, flow if self.narrows else flow.as_autocast(learn.model))
         return self._built[key].replacements
 
+    def widest_forwards(self, model: nn.Module) -> dict[nn.Module, Callable]:
+        "Those for fp32. A model that is stored in half precision allows no more than autocast in its own dtype."
+        return {model: UnderAutocast(model.forward, model, self.stored_half)} if self.stored_half else {}
+
     def _flow(self, model: nn.Module, inputs: tuple) -> Flow:
         traced, flow = self._flows.get(model.training, (None, None))
         if traced != (outline := _outline(model)):
             self.repeats = True
-            if flow := trace_flow(model, inputs, {}, device_of(model)):
+            with forwards_replaced(self.widest_forwards(model)):
+                flow = trace_flow(model, inputs, {}, device_of(model))
+            if flow:
                 self._flows[model.training] = outline, flow
         return flow or Flow.guessed(model)
 
@@ -99,7 +110,7 @@ class HalfBatch(Strategy):
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
         learn, state = self._learn, self._state
-        self._forwards = state.forwards(learn, self._setup) if self._in_half else {}
+        self._forwards = state.forwards(learn, self._setup) if self._in_half else state.widest_forwards(learn.model)
         self._beyond_reach = snapshot.beyond_reach
         with zero_grad_replaced(learn.opt, state.dropped.drop), self._forward_scope:  # Dropping beats zeroing
             self._forward_scope.enter_context(forwards_replaced(self._forwards))
@@ -112,9 +123,12 @@ class HalfBatch(Strategy):
 
     def after_forward(self) -> None:
         self._forward_scope.close()  # The loss and the callbacks find the model as the user made it
+        if self._state.stored_half:  # Apart from its masters, which do not mix with its other weights
+            self._forward_scope.enter_context(forwards_replaced(self._state.widest_forwards(self._learn.model)))
 
     def backward(self, run: Callable[[], None]) -> None:
         __tracebackhide__ = True
+        self._forward_scope.close()
         learn, loss, self._state.loss = self._learn, self._learn.loss_grad, EarlyCopy(self._learn.loss)
 
         def run_from(scaled: Tensor, retain_graph: bool = False) -> None:
@@ -160,6 +174,7 @@ class HalfBatch(Strategy):
         self._use(setup)
 
     def succeeded(self) -> None:
+        self._forward_scope.close()
         self._done, repeats, self._state.repeats = True, self._state.repeats, False
         if repeats and not self._beyond_reach <= self._state.named:
             self._state.named |= self._beyond_reach

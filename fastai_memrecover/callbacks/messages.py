@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['may_be_repeated', 'Change', 'nothing_fits', 'spilling', 'Announcer']
 
-# %% ../../nbs/callbacks/messages.ipynb #03bffc78
+# %% ../../nbs/callbacks/messages.ipynb #ee8113ea
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from ..core.backends import backend_of
 from ..core.device import MIB
 from ..core.trees import size_of, tensors_in
 from ..diagnose.report import who_holds
+from ..measure.dry_run import can_take_items
 from ..measure.profile import input_size
 from ..paging.store import store_of
 from ..plan.plans import Effect, Plan
@@ -25,7 +26,7 @@ from ..plan.search import PlanSearch
 # %% ../../nbs/callbacks/messages.ipynb #f8030623
 _CONSEQUENCES = {
     Effect.NONE: "Results are unchanged.",
-    Effect.MASKS: "Random numbers, such as dropout masks, are drawn differently.",
+    Effect.MASKS: "Random numbers, such as {}, are drawn differently.",
 }
 
 
@@ -49,7 +50,8 @@ class Change:
 
     def __str__(self) -> str:
         cause = "Out of memory" if self.failed_attempts else "Replanned for the free memory"
-        consequence = _CONSEQUENCES[self.effect]
+        example = "those of augmentations" if self.phase.endswith("transforms") else "dropout masks"
+        consequence = _CONSEQUENCES[self.effect].format(example)
         if self.beyond_reach:
             consequence = (
                 f"{consequence * (self.effect is not Effect.NONE)} {may_be_repeated(self.beyond_reach)}".lstrip()
@@ -57,36 +59,52 @@ class Change:
         plan = "it fitted on another try" if self.failed_attempts and self.plan == Plan().summary else self.plan
         return f"{cause} in {self.phase} batch {self.batch}: {plan}. {consequence}"
 
-# %% ../../nbs/callbacks/messages.ipynb #d66199fb
+# %% ../../nbs/callbacks/messages.ipynb #2c081d7d
+def _mib(size: float) -> str:
+    return f"{size / MIB:,.0f} MiB"
+
+
 def _about_weights(search: PlanSearch) -> str:
-    weights, room = list(search.model.parameters()), backend_of(search.device).room()
+    weights = list(search.model.parameters())
     trained = [weight for weight in weights if weight.requires_grad and torch.is_grad_enabled()]
-    if size_of([weight for weight in trained if weight.grad is None]) <= room:
+    if size_of([weight for weight in trained if weight.grad is None]) <= backend_of(search.device).room():
         return ""
     return (
-        f"The weights ({size_of(weights) / MIB:,.0f} MiB) and their gradients ({size_of(trained) / MIB:,.0f} MiB) "
-        "must fit on the device together. Freeze a part of the model, or use a smaller one."
+        f"The weights ({_mib(size_of(weights))}) and their gradients ({_mib(size_of(trained))}) must fit on the device "
+        "together. Freeze a part of the model, or use a smaller one."
     )
+
+
+def _about_activations(search: PlanSearch, is_half: bool) -> str:
+    has_items = can_take_items(search.inputs)
+    ways = ["smaller inputs", *["a smaller batch"] * has_items, *["HalfPrecision"] * (not is_half)]
+    advice = f"Try {', '.join(ways)} or a smaller model."
+    if not (need := search.planner and search.planner.largest_need(search.inputs)) or need[1] < MIB:
+        return advice
+    name, kind = ".".join(filter(None, ["model", need[0]])), type(search.model.get_submodule(need[0])).__name__
+    return f"The model needs most in {name} ({kind}): {_mib(need[1])} at once for the whole batch. {advice}"
 
 
 def _about_the_store(search: PlanSearch) -> str:
     if not (store := store_of(search.device)).is_usable:
         return ""
     obstacle = search.planner and search.planner.paging_obstacle
-    return f"Tensors could wait in {store.name}, which has {store.room() / MIB:,.0f} MiB. {obstacle or ''}".rstrip()
+    return f"There is {_mib(store.room())} of room in {store.name}. {obstacle or ''}".rstrip()
 
 
-def nothing_fits(phase: str, batch: int, search: PlanSearch) -> str:
+def nothing_fits(phase: str, batch: int, search: PlanSearch, is_half: bool) -> str:
     "The message of the error that ends a fit which no plan can save."
-    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(search.inputs))
-    last, space = search.leanest, f"{backend_of(search.device).room() / MIB:,.0f} MiB"
+    shapes = [str(tuple(tensor.shape)) for tensor in tensors_in(search.inputs)]
+    shape = ", ".join(shapes[:2]) + f" and {len(shapes) - 2} more" * (len(shapes) > 2)
+    last, space = search.leanest, _mib(backend_of(search.device).room())
     tried = f"even when {last.summary}" if last.backs_off else "and no part of it could be recomputed or split"
+    obstacle = search.planner and search.planner.obstacle
     lines = [
-        f"Out of memory: {phase} batch {batch}, of shape {shapes}, does not fit in {space}, {tried}.",
-        _about_weights(search) or "Try smaller inputs, a smaller batch or model, or HalfPrecision.",
+        f"Out of memory: {phase} batch {batch}, of shape {shape}, does not fit in {space}, {tried}.",
+        f"OOMBackoff could not measure the model, since its own trial pass raised {obstacle}" if obstacle else "",
+        _about_weights(search) or _about_activations(search, is_half),
         _about_the_store(search),
         "Without exact=True, the batch could also be split where that changes dropout masks." * search.exact,
-        f"Measuring the model raised {search.planner.obstacle}" if search.planner and search.planner.obstacle else "",
         who_holds(search.device),
     ]
     return " ".join(filter(None, lines))

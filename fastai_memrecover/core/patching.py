@@ -76,6 +76,9 @@ class Around:
 
     inner: Callable
 
+    def settle(self, *args: Any, **kwargs: Any) -> None:
+        "Make now any lasting change to the module that a first call with these arguments would make."
+
     @staticmethod
     def core_of(forward: Callable) -> Callable:
         "`forward` without what is around it."

@@ -76,7 +76,7 @@ class MemoryReport:
         sizes += [("other processes", self.other_processes or 0), ("unattributed tensors", self.unattributed)]
         sizes.sort(key=lambda pair: -pair[1])
         named = ", ".join(f"{name} {_mib(size)}" for name, size in sizes if size >= _SMALLEST_SHOWN)
-        return f"Memory is held by: {named or 'no large tensor'}. See memory_report()."
+        return f"Outside the pass, memory is held by: {named or 'no large tensor'}. See memory_report()."
 
     def __repr__(self) -> str:
         width = max(len(name) for name, _, _ in self._rows())

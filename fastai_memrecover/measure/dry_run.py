@@ -87,10 +87,12 @@ def batch_size(inputs: Any) -> int:
 
 
 def can_take_items(inputs: tuple) -> bool:
-    "Whether `inputs` has several items, and keeps none of their data outside tensors, as a list of lengths would."
+    "Whether `inputs` has several items, all in the rows of its tensors and not in a list of lengths or of targets."
     items = batch_size(inputs)
     values = [value for each in inputs for value in (each.values() if isinstance(each, Mapping) else [each])]
     sequences = [value for value in values if isinstance(value, (MutableSequence, tuple, np.ndarray))]
+    if any(type(value) is list and value and isinstance(value[0], Mapping) for value in sequences):
+        return False
     return items > 1 and all(len(value) != items or tensors_in(value) for value in sequences)
 
 

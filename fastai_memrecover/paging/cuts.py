@@ -158,8 +158,10 @@ def _batch_norm(arguments: Arguments) -> Iterator[Cut]:
 
 
 def _group_norm(arguments: Arguments) -> Iterator[Cut]:
-    axes = {name: int(x.ndim > 1) for name, x in _tensors(arguments).items()}
-    yield Cut(arguments, axes, [1, 0, 0] if "grad_out" in arguments else [1, 1, 1], {"C": None, "group": None})
+    axes, is_backward = {name: int(x.ndim > 1) for name, x in _tensors(arguments).items()}, "grad_out" in arguments
+    by_item = {name: 0 for name, has_items in axes.items() if has_items}
+    yield Cut(arguments, by_item, [0, SUMMED, SUMMED] if is_backward else [0, 0, 0], {"N": None})
+    yield Cut(arguments, axes, [1, 0, 0] if is_backward else [1, 1, 1], {"C": None, "group": None})
 
 
 def _layer_norm(arguments: Arguments) -> Iterator[Cut]:

@@ -32,7 +32,7 @@ from ..core.torch_internals import DispatchMode, backward_under_modes, torch_fun
 from ..core.trees import map_tensors, size_of, tensors_in
 from .cuts import FEWEST_UNITS, Arguments, Cut, cuts_of, is_on_lists
 from .pages import SMALLEST_PAGE, Page, Pages
-from .parts import RunInParts, best_cut, sublists
+from .parts import RunInParts, cuts_to_try, sublists
 from .schedule import Call, Schedule
 from .store import StoreFull
 
@@ -231,15 +231,21 @@ class Pager(DispatchMode):
             return _call(func, arguments)
 
         is_too_large = call.in_parts or call.made + sum(page.size for page in used) > self.pages.capacity
-        if is_too_large and (cuts := cuts_of(func, arguments)):
-            return self._in_parts(func, best_cut(cuts, self.pages.capacity), call)
-        try:
-            return self._persist(whole, used, call, workspace_of(facts, arguments, call.made))
-        except Exception as error:
-            if not (self._is_shortage(error) and (cuts := cuts_of(func, arguments))):
-                raise
-        call.in_parts, call.extra = True, 0
-        return self._in_parts(func, best_cut(cuts, self.pages.capacity), call)
+        if not (is_too_large and (cuts := cuts_of(func, arguments))):
+            try:
+                return self._persist(whole, used, call, workspace_of(facts, arguments, call.made))
+            except Exception as error:
+                if not (self._is_shortage(error) and (cuts := cuts_of(func, arguments))):
+                    raise
+            call.in_parts, call.extra = True, 0
+        *quicker, finest = cuts_to_try(cuts, call.made, self.pages.capacity)
+        for cut in quicker:
+            try:
+                return self._in_parts(func, cut, call)
+            except Exception as error:
+                if facts.writes or facts.updates or not self._is_shortage(error):  # Earlier parts have had their effect
+                    raise
+        return self._in_parts(func, finest, call)
 
     def _in_parts(self, func: Any, cut: Cut, call: Call) -> Any:
         whole, size = self._pages_in(cut.whole), size_of(cut.divided) + call.made

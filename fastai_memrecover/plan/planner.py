@@ -65,7 +65,7 @@ class Planner:
         self._failed: list[Plan] = []  # Not yet told to the budget, which needs the profile first
         self._ran_model = self._underestimates = False
         self.records_loss = True  # `torch.func` refuses to run while saved tensors have hooks
-        self.obstacle: str | None = None  # Why the model could not be profiled
+        self._refusal: str | None = None  # The last error that the model raised while it was being measured
         self.paging_obstacle: str | None = None  # Why nothing may wait on the host
         self._schedule, self._paging_failures, self._measures_paged = Schedule(is_short=True), 0, False
 
@@ -130,16 +130,15 @@ class Planner:
         if not store.is_usable or self._paging_failures > (0 if rival else 1):
             return rival
         if catalog.profile.root.custom:
-            self.paging_obstacle = (
-                "A custom autograd function may hand tensors to a kernel that would not find them there."
-            )
+            self.paging_obstacle = "It is not used, since the model has a custom autograd function."
             return rival
         if not (plans := catalog.paging(size, room)):
             return rival
         costs, free = measure_costs(self._device), store.room()
         if not (fitting := [plan for plan in plans if plan.stored <= free]):
-            self.paging_obstacle = f"That would take at least {plans[-1].stored / MIB:,.0f} MiB."
-        if rival and rival.need <= WORTH_A_TRY * room:
+            self.paging_obstacle = f"The activations would need at least {plans[-1].stored / MIB:,.0f} MiB."
+        # Where measuring ran out of memory, so would the probe that splitting takes.
+        if rival and rival.need <= WORTH_A_TRY * room and not (self._measures_paged and rival.pieces > 1):
             fitting.insert(0, rival)
         return min(fitting, key=costs.of) if fitting else rival
 
@@ -155,33 +154,43 @@ class Planner:
     def _profile(self, model: nn.Module, inputs: tuple) -> MemoryProfile:
         "In training the whole batch is measured if it fits: that suits every model, and warms up the same kernels."
         self._ran_model = True
-        measure = partial(self._unless_out_of_memory, model)
-        paging = Pager(self._device, Schedule(is_short=True)).paging if self._measures_paged else nullcontext
-        try:
-            if not can_take_items(inputs):
-                with paging():
-                    return profile_model(model, inputs, self._device)
-            if torch.is_grad_enabled() and (whole := measure(lambda: inputs)):
+        if can_take_items(inputs):
+            if torch.is_grad_enabled() and (whole := self._measure(model, lambda: inputs, optional=True)):
                 return whole
             with untuned:
-                with paging():
-                    small = profile_model(model, two_items(inputs), self._device)
-                large = measure(lambda: two_items(inputs, times=2)) if batch_size(inputs) > 4 else None
-            return extrapolated(small, large, input_size(inputs)) if large else small
-        except Exception as error:
-            if classify(error, self._device) is not Failure.OTHER:
-                raise
-            self.obstacle = f"{type(error).__name__}: {error}"
-        return MemoryProfile(CallProfile("", contained=False), [], input_size(inputs), 0, set())
+                if small := self._measure(model, partial(two_items, inputs)):
+                    four = partial(two_items, inputs, times=2)
+                    large = self._measure(model, four, optional=True) if batch_size(inputs) > 4 else None
+                    return extrapolated(small, large, input_size(inputs)) if large else small
+        unknown = MemoryProfile(CallProfile("", contained=False), [], input_size(inputs), 0, set())
+        return self._measure(model, lambda: inputs) or unknown
 
-    def _unless_out_of_memory(self, model: nn.Module, sample: Callable[[], tuple]) -> MemoryProfile | None:
+    def _measure(self, model: nn.Module, sample: Callable[[], tuple], optional: bool = False) -> MemoryProfile | None:
+        "None if the model refuses `sample`, or if an `optional` one does not fit."
+        is_paged = self._measures_paged and not optional
         try:
-            return profile_model(model, sample(), self._device)
+            with Pager(self._device, Schedule(is_short=True)).paging() if is_paged else nullcontext():
+                return profile_model(model, sample(), self._device)
         except Exception as error:
-            if not may_be_out_of_memory(error, self._device):
+            if classify(error, self._device) is Failure.OTHER:
+                self._refusal = f"{type(error).__name__}: {error}"
+            elif not (optional and may_be_out_of_memory(error, self._device)):
                 raise
             release(error)
             return None
+
+    @property
+    def obstacle(self) -> str | None:
+        "Why the model could not be profiled."
+        return None if self._catalog is None or self._catalog.profile.steps else self._refusal
+
+    def largest_need(self, inputs: tuple) -> tuple[str, float] | None:
+        "The module in which most memory is in use at once even if nothing is saved, and its bytes for `inputs`."
+        if self._catalog is None or not (profile := self._catalog.profile).steps:
+            return None
+        at = max(range(len(profile.steps)), key=lambda at: profile.steps[at].live)
+        names = [call.name for call in profile.root.walk() if call.start <= at < call.stop]
+        return (names[-1], profile.steps[at].live * input_size(inputs) / profile.size) if names else None
 
     def executor(self, plan: Plan, model: nn.Module, inputs: tuple) -> PlanExecutor:
         "What follows `plan` in one attempt at `model(*inputs)`."

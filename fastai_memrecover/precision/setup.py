@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Setup', 'fallback', 'is_about_dtypes', 'half_forwards']
 
-# %% ../../nbs/precision/setup.ipynb #c87d8b7f
+# %% ../../nbs/precision/setup.ipynb #c7278160
 import re
 from collections.abc import Callable
 from functools import cache, partial
+from itertools import filterfalse
 from traceback import walk_tb
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ from fastai_memrecover.precision.casting import (
     run_narrowed,
 )
 from .flow import Flow
-from .policy import fp32_modules
+from .policy import fp32_modules, has_half_weights
 
 # %% ../../nbs/precision/setup.ipynb #62cb5d23
 class Setup(NamedTuple):
@@ -80,11 +81,11 @@ class _Compiled(UnderAutocast):
 
 def _half_forward(name: str, module: Any, setup: Setup, flow: Flow, folds: bool) -> Callable | None:
     if isinstance(module, nn.RNNBase):
-        if name not in flow.narrowed:
+        if name not in flow.narrowed and not has_half_weights(module):
             return partial(run_in_dtype, own_forward(module), torch.float32)
         if setup.dtype is torch.float16 and device_of(module).type == "cuda":
             return None  # Autocast does the same, and keeps the weights in the one block that cuDNN wants
-    if name in flow.narrowed:
+    if name in flow.narrowed or isinstance(module, nn.RNNBase):
         return partial(run_narrowed, module, own_forward(module), setup.dtype)
     if has_forward_of(module, nn.Linear) and module.in_features * module.out_features >= _LARGE:
         return None if any(weight.requires_grad for weight in module.parameters()) else partial(frozen_linear, module)
@@ -102,7 +103,7 @@ def half_forwards(model: nn.Module, setup: Setup, flow: Flow) -> dict[nn.Module,
     folds = setup.channels_last and not setup.compiled and not watched
     wanted = {module: _half_forward(name, module, setup, flow, folds) for name, module in modules.items()}
     forwards = {module: forward for module, forward in wanted.items() if forward}
-    for module in fp32_modules(model, setup.dtype, flow.outputs):
+    for module in filterfalse(has_half_weights, fp32_modules(model, setup.dtype, flow.outputs)):
         forwards[module] = partial(run_in_dtype, own_forward(module), torch.float32)
     for module in {modules[name] for name in flow.rectified.values()} if folds else ():
         forwards[module] = Folded(forwards.get(module, module.forward))

@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['IdentityCheck', 'StateIndex']
 
-# %% ../../nbs/snapshot/state_index.ipynb #508a4780
+# %% ../../nbs/snapshot/state_index.ipynb #9340a8c3
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import is_dataclass
 from functools import cached_property, partial
 from itertools import chain
 from operator import is_
@@ -131,7 +132,7 @@ class StateIndex:
             self.accessors.append(accessors)
         elif issubclass(kind, _CODE):
             self._visit_code(value)
-        elif library and not is_users(kind.__module__):
+        elif library and not (is_users(kind.__module__) or is_dataclass(kind)):
             self._passed_over.update([library.__name__] * may_feed_a_pass(kind))
             return False
         else:

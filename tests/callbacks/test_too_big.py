@@ -11,7 +11,6 @@ from fastai.layers import Flatten
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam, ranger
 from fastai.vision.all import DynamicUnet, create_body
-from real_limits import in_its_own_process, limited, runs_out
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchvision.models import resnet18
@@ -21,31 +20,13 @@ from fastai_memrecover.paging.store import store_of
 
 from cards import FailOnce
 from learners import DEVICES, assert_same, check_with_failures, convnet, head, make_learner, torch_optimizer, vectors
+from real_limits import check, in_its_own_process, limited
 
 pytestmark = pytest.mark.paging
 
 
 def plans(learn):
     return " / ".join(change.plan for change in learn.oom_backoff.history)
-
-
-def check(make, mib, device, train=lambda learn: learn.fit(1), **options):
-    "Stock fastai must fail in `mib` more than the model takes, and the callback match an unlimited stock run."
-
-    def placed():
-        (learn := make(device=device)).model.to(device)
-        return learn
-
-    train(stock := placed())
-    failing = placed()
-    with runs_out(), limited(mib, device):
-        train(failing)
-    del failing
-    learn = placed().add_cb(OOMBackoff(**options))
-    with limited(mib, device):
-        train(learn)
-    assert_same(learn, stock, check_device=False)  # The optimizer's state may be on the host
-    return learn, stock
 
 
 def unet(size=384, **options):
@@ -104,15 +85,14 @@ def heavy(optimizer="Adam", **options):
     return make_learner(model, vectors, items=(64, 16), opt_func=OPTIMIZERS[optimizer], lr=1e-4, **options)
 
 
-def room_for_gradients(device):
-    return 64 + (50 if device == "cpu" else 120)  # cuBLAS takes a workspace in each thread
+ROOM_FOR_GRADIENTS = 64 + 50
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @DEVICES
 @in_its_own_process
 def test_optimizer_state_that_does_not_fit(optimizer, device):
-    learn, stock = check(partial(heavy, optimizer), room_for_gradients(device), device)
+    learn, stock = check(partial(heavy, optimizer), ROOM_FOR_GRADIENTS, device)
     assert "state on the host" in plans(learn)
     learn.remove_cb(OOMBackoff)
     for each in learn, stock:
@@ -135,13 +115,13 @@ def test_saving_loading_lr_find_and_unfreezing_with_state_on_the_host(optimizer,
         learn.fit(1)
         learn.load("frozen").fit(2, cbs=SaveModelCallback(with_opt=True))
 
-    check(partial(heavy, optimizer), room_for_gradients(device), device, train)
+    check(partial(heavy, optimizer), ROOM_FOR_GRADIENTS, device, train)
 
 
 @DEVICES
 @in_its_own_process
 def test_state_comes_back_when_memory_does(device):
-    learn, _ = check(heavy, room_for_gradients(device), device)
+    learn, _ = check(heavy, ROOM_FOR_GRADIENTS, device)
     learn.fit(1)
     assert plans(learn).endswith("state on the device again")
     assert not any(store_of(w.device).holds(learn.opt.state[w]["grad_avg"]) for w in learn.model.parameters())
@@ -167,7 +147,7 @@ def test_state_that_fits_and_temporaries_that_do_not(opt_func, mib, device):
 def test_a_step_that_has_room_nowhere_changes_nothing(device):
     (learn := heavy(device=device, cbs=OOMBackoff)).model.to(device)
     before, store = copy.deepcopy(learn.model.state_dict()), type(store_of(torch.device(device)))
-    with pytest.MonkeyPatch.context() as patch, limited(room_for_gradients(device), device):
+    with pytest.MonkeyPatch.context() as patch, limited(ROOM_FOR_GRADIENTS, device):
         patch.setattr(store, "room", lambda _: 2**20)
         with pytest.raises(torch.OutOfMemoryError, match=r"step needs .* has \d+ MiB and the .* 1 MiB. No weight"):
             learn.fit(1)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from kernels import ROOT, Kernel, python_of, run_interactively
+from jupyter_kernels import ROOT, Kernel, python_of, run_interactively
 
 SETUP = [
     "import gc, os, runpy, signal, sys, time, weakref",

@@ -98,7 +98,7 @@ def nothing_fits(phase: str, batch: int, search: PlanSearch, is_half: bool) -> s
     shape = ", ".join(shapes[:2]) + f" and {len(shapes) - 2} more" * (len(shapes) > 2)
     last, space = search.leanest, _mib(backend_of(search.device).room())
     tried = f"even when {last.summary}" if last.backs_off else "and no part of it could be recomputed or split"
-    obstacle = search.planner and search.planner.obstacle
+    obstacle = search.planner and search.planner.sampler.refusal
     lines = [
         f"Out of memory: {phase} batch {batch}, of shape {shape}, does not fit in {space}, {tried}.",
         f"OOMBackoff could not measure the model, since its own trial pass raised {obstacle}" if obstacle else "",

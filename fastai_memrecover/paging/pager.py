@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Pager']
 
-# %% ../../nbs/paging/pager.ipynb #9dbd6004
+# %% ../../nbs/paging/pager.ipynb #8395c1e9
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -26,45 +26,16 @@ from fastai_memrecover.core.operations import (
     workspace_of,
     written_in,
 )
-from ..core.storages import POINTERS, PointerWatch, geometry_of, storages_in, view_like
+from ..core.storages import geometry_of, storages_in, view_like
 from ..core.switches import uncompiled
-from ..core.torch_internals import DispatchMode, backward_under_modes, torch_functions_off
+from ..core.torch_internals import DispatchMode, torch_functions_off
 from ..core.trees import map_tensors, size_of, tensors_in
 from .cuts import FEWEST_UNITS, Arguments, Cut, cuts_of, is_on_lists
 from .pages import SMALLEST_PAGE, Page, Pages
 from .parts import RunInParts, cuts_to_try, sublists
+from .reads import ReadWatch
 from .schedule import Call, Schedule
 from .store import StoreFull
-
-# %% ../../nbs/paging/pager.ipynb #c6170ca9
-_READERS = POINTERS | {Tensor.tolist, Tensor.__repr__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.share_memory_}
-_READERS |= {Tensor.apply_, Tensor.map_}
-_READ_LISTS = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor, Tensor.new}  # Of scalar tensors
-
-
-class _Watch(PointerWatch):
-    functions = _READERS
-
-    def __init__(self, pager: "Pager") -> None:
-        super().__init__(pager.expose)
-        self._pager = pager
-
-    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        __tracebackhide__ = True
-        if func in _READ_LISTS:
-            with torch_functions_off():
-                for tensor in tensors_in(
-                    [each for each in (*args, *(kwargs or {}).values()) if not torch.is_tensor(each)]
-                ):
-                    self._pager.expose(tensor)
-        if func not in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
-            return super().__torch_function__(func, types, args, kwargs)
-        options = {name: value for name, value in (kwargs or {}).items() if value is not None and value is not False}
-        if func is Tensor.backward and options.keys() <= {"retain_graph"} and args[0].numel() == 1:
-            with self:
-                return backward_under_modes(args[0], bool(options))
-        with self._pager.all_pinned():  # The hooks of this backward pass would not be watched
-            return func(*args, **kwargs or {})
 
 # %% ../../nbs/paging/pager.ipynb #630cbb34
 # These keep a tensor's memory for later, or change its size.
@@ -75,9 +46,8 @@ _LIST_BYTES = 2**26  # How much of an operation on lists to run at once
 def _call(func: Any, arguments: Arguments) -> Any:
     "If it fails, it leaves its generator and its running statistics as they were."
     facts = facts_of(func)
-    undo: list[Callable] = [
-        partial(x.copy_, x.clone()) for x in tensors_in([*map(arguments.get, updated_in(facts, arguments))])
-    ]
+    state = tensors_in([arguments.get(name) for name in updated_in(facts, arguments)])
+    undo: list[Callable] = [partial(tensor.copy_, tensor.clone()) for tensor in state]
     if facts.is_seeded:
         undo.append(partial((generator := generator_of(arguments)).set_state, generator.get_state()))
     try:
@@ -100,7 +70,11 @@ class Pager(DispatchMode):
         "At its end, the tensors that are still alive come back."
         self._schedule.start()
         try:
-            with uncompiled, self, _Watch(self):  # Compiled kernels go round the dispatcher
+            with (
+                uncompiled,
+                self,
+                ReadWatch(self._expose, self._all_pinned),
+            ):  # Compiled kernels go round the dispatcher
                 yield self
         finally:
             stranded = self.pages.close()
@@ -137,13 +111,13 @@ class Pager(DispatchMode):
                     return True
         return False
 
-    def expose(self, tensor: Tensor) -> None:
+    def _expose(self, tensor: Tensor) -> None:
         "Pin `tensor`, if it is a page."
         if page := self.pages.of(tensor):
             self._pin([page])
 
     @contextmanager
-    def all_pinned(self) -> Iterator[None]:
+    def _all_pinned(self) -> Iterator[None]:
         "Page nothing inside this block."
         outer, self._pins_all = self._pins_all, True
         try:
@@ -177,10 +151,8 @@ class Pager(DispatchMode):
                 return view
             arguments = arguments_of(facts, args, kwargs)
             if facts.name.startswith(("_foreach", "_fused")) and is_on_lists(arguments):
-                parts = [
-                    self._run(func, facts, each)
-                    for each in sublists(arguments, min(_LIST_BYTES, self.pages.capacity / 8))
-                ]
+                most = min(_LIST_BYTES, self.pages.capacity / 8)
+                parts = [self._run(func, facts, each) for each in sublists(arguments, most)]
                 return None if facts.writes else [tensor for part in parts for tensor in part]
             return self._run(func, facts, arguments)
 
@@ -286,7 +258,6 @@ class Pager(DispatchMode):
                 self.pages.measure_room()
                 if not self.pages.has_victims(spared):
                     raise
-            call.extra = max(
-                2 * call.extra, int(self.pages.capacity - self.pages.resident) + max(needed, SMALLEST_PAGE)
-            )
+            free = int(self.pages.capacity - self.pages.resident)
+            call.extra = max(2 * call.extra, free + max(needed, SMALLEST_PAGE))
             self.pages.make_room(call.extra, spared)

@@ -122,19 +122,17 @@ class PlanCatalog:
             ]
 
     def paging(self, size: int, room: float) -> list[Plan]:
-        "Each plan of the first tier, with what it needs beyond `room` on the host. None if no tensor is worth a copy."
+        "Each plan of the first tier, with what it needs beyond `room` on the host, if any tensor is worth a copy."
         steps, scale, usable = self.profile.steps, size / self.profile.size, 0.8 * room
         if max((each.size for step in steps for each in step.makes), default=0) * scale < SMALLEST_PAGE:
             return []
-        # An operation that does not fit runs in parts: forward, twice over backward, and in each replay.
-        in_parts = sum(step.live * scale for step in steps if step.live * scale > room) / sum(
-            step.work for step in steps
-        )
-        passes, plans = (3 if self._saved else 1) * sum(step.work for step in steps), []
+        # An operation that does not fit runs in parts, and all its bytes make the trip in each pass and each replay.
+        too_large = sum(step.live * scale for step in steps if step.live * scale > room)
+        forward_work, plans = sum(step.work * scale for step in steps), []
         for plan in next(self.tiers(1, size, exact=True)):
             summary = f"{plan.summary}, and " * plan.backs_off + WAITING_ON_THE_HOST
             beyond, calls = max(SMALLEST_PAGE, plan.need - usable), (TAPE_CALLS + 3) * len(steps)
-            paged = beyond + in_parts * (passes + plan.work / scale)
+            paged = beyond + too_large * ((3 if self._saved else 1) + plan.work / forward_work)
             plans.append(plan._replace(summary=summary, need=usable, calls=calls, paged=paged, stored=beyond))
         return plans
 

@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['kind_of_work', 'Planner']
 
-# %% ../../nbs/plan/planner.ipynb #be66fe1a
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
+# %% ../../nbs/plan/planner.ipynb #ebcb901d
+from collections.abc import Hashable
 from functools import partial
 
 import torch
@@ -15,19 +14,16 @@ from torch import nn
 
 from ..core.autocast import AutocastState
 from ..core.device import MIB
-from ..core.errors import Failure, classify, may_be_out_of_memory
 from ..core.patching import HookKey, hook_keys
-from ..core.switches import untuned
-from ..core.tracebacks import release
 from ..execute.checked import CheckedCalls, Unchecked
 from ..execute.executor import PlanExecutor
 from ..execute.loss import LossPlan, predictions_held
 from ..execute.regions import Span, Unsuitable
 from ..execute.split import Layout
-from ..measure.dry_run import batch_size, can_take_items, two_items
-from ..measure.profile import CallProfile, MemoryProfile, extrapolated, input_size, profile_model
+from ..measure.dry_run import batch_size, can_take_items
+from ..measure.profile import input_size
+from ..measure.sampling import Sampler
 from ..measure.splittable import probe
-from ..paging.pager import Pager
 from ..paging.schedule import Schedule
 from ..paging.store import store_of
 from .budget import WORTH_A_TRY, Budget
@@ -56,7 +52,7 @@ class Planner:
     "Finds and follows plans for one kind of work. It holds names and numbers, never the model."
 
     def __init__(self, device: torch.device, has_loss: bool = True) -> None:
-        self._device, self.budget = device, Budget()
+        self._device, self.budget, self.sampler = device, Budget(), Sampler(device)
         self._predictions = predictions_held() if has_loss else {LossPlan.WHOLE: 1.0}
         self._catalog: PlanCatalog | None = None
         self._probed: dict[Span, tuple[Layout, CheckedCalls]] = {}
@@ -65,13 +61,12 @@ class Planner:
         self._failed: list[Plan] = []  # Not yet told to the budget, which needs the profile first
         self._ran_model = self._underestimates = False
         self.records_loss = True  # `torch.func` refuses to run while saved tensors have hooks
-        self._refusal: str | None = None  # The last error that the model raised while it was being measured
         self.paging_obstacle: str | None = None  # Why nothing may wait on the host
-        self._schedule, self._paging_failures, self._measures_paged = Schedule(is_short=True), 0, False
+        self._schedule, self._paging_failures = Schedule(is_short=True), 0
 
     def failed(self, plan: Plan | None, raisers: set[HookKey]) -> None:
         "Learn that `plan`, or the planning itself, ran out of memory. A hook that did cannot be shown whole batches."
-        self._measures_paged |= plan is None and store_of(self._device).is_usable
+        self.sampler.pages |= plan is None and store_of(self._device).is_usable
         self._paging_failures += bool(plan and plan.paged)
         self._failed += [plan] if plan and not plan.paged else []
         self._heavy_hooks |= raisers
@@ -98,7 +93,10 @@ class Planner:
 
     def choose(self, model: nn.Module, inputs: tuple, room: float, exact: bool, may_page: bool) -> Plan | None:
         "The best plan for `model(*inputs)` in `room` bytes, or None if all have failed."
-        catalog = self._catalog = self._catalog or PlanCatalog(self._profile(model, inputs), self._predictions)
+        if self._catalog is None:
+            self._ran_model = True
+            self._catalog = PlanCatalog(self.sampler.profile(model, inputs), self._predictions)
+        catalog = self._catalog
         tiers = partial(catalog.tiers, batch_size(inputs) if can_take_items(inputs) else 1, input_size(inputs), exact)
         self.budget.observe(room)
         while self._failed:
@@ -138,7 +136,7 @@ class Planner:
         if not (fitting := [plan for plan in plans if plan.stored <= free]):
             self.paging_obstacle = f"The activations would need at least {plans[-1].stored / MIB:,.0f} MiB."
         # Where measuring ran out of memory, so would the probe that splitting takes.
-        if rival and rival.need <= WORTH_A_TRY * room and not (self._measures_paged and rival.pieces > 1):
+        if rival and rival.need <= WORTH_A_TRY * room and not (self.sampler.pages and rival.pieces > 1):
             fitting.insert(0, rival)
         return min(fitting, key=costs.of) if fitting else rival
 
@@ -150,39 +148,6 @@ class Planner:
     def _observers(self) -> set[HookKey]:
         assert self._catalog is not None
         return self._catalog.profile.observers - self._heavy_hooks
-
-    def _profile(self, model: nn.Module, inputs: tuple) -> MemoryProfile:
-        "In training the whole batch is measured if it fits: that suits every model, and warms up the same kernels."
-        self._ran_model = True
-        if can_take_items(inputs):
-            if torch.is_grad_enabled() and (whole := self._measure(model, lambda: inputs, optional=True)):
-                return whole
-            with untuned:
-                if small := self._measure(model, partial(two_items, inputs)):
-                    four = partial(two_items, inputs, times=2)
-                    large = self._measure(model, four, optional=True) if batch_size(inputs) > 4 else None
-                    return extrapolated(small, large, input_size(inputs)) if large else small
-        unknown = MemoryProfile(CallProfile("", contained=False), [], input_size(inputs), 0, set())
-        return self._measure(model, lambda: inputs) or unknown
-
-    def _measure(self, model: nn.Module, sample: Callable[[], tuple], optional: bool = False) -> MemoryProfile | None:
-        "None if the model refuses `sample`, or if an `optional` one does not fit."
-        is_paged = self._measures_paged and not optional
-        try:
-            with Pager(self._device, Schedule(is_short=True)).paging() if is_paged else nullcontext():
-                return profile_model(model, sample(), self._device)
-        except Exception as error:
-            if classify(error, self._device) is Failure.OTHER:
-                self._refusal = f"{type(error).__name__}: {error}"
-            elif not (optional and may_be_out_of_memory(error, self._device)):
-                raise
-            release(error)
-            return None
-
-    @property
-    def obstacle(self) -> str | None:
-        "Why the model could not be profiled."
-        return None if self._catalog is None or self._catalog.profile.steps else self._refusal
 
     def largest_need(self, inputs: tuple) -> tuple[str, float] | None:
         "The module in which most memory is in use at once even if nothing is saved, and its bytes for `inputs`."

@@ -66,7 +66,7 @@ class HalfPrecision(WrappingCallback):
         assert state.setup is not None
         self._secure_gradients()
         if state.stored_half:
-            cast_state(self.learn.opt, state.masters.swap_in(self.learn.model, self.learn.training))
+            state.masters.swap_in(self.learn.model, self.learn.training)
         return HalfBatch(self.learn, state, state.setup, self._use)
 
     def _choose_setup(self) -> None:
@@ -124,8 +124,11 @@ class HalfPrecision(WrappingCallback):
 
     def around_step(self, step: Callable) -> None:
         "Take a fused step if there is one for this optimizer."
+        if self._state.stored_half:
+            cast_state(self.learn.opt)
         if not fused_step(self.learn.opt):
             step()
+        self._state.masters.swap_out()
 
     def after_batch(self) -> None:
         "Give the model its own dtypes, and spare `Recorder` from waiting for the step to end."
@@ -149,5 +152,5 @@ class HalfPrecision(WrappingCallback):
             self._state.masters.swap_out()
             self._state.masters.round_gradients()
             if not is_plain(self.learn.opt):  # fastai's own steps take fp32 state with any weights
-                cast_state(self.learn.opt, optimized_weights(self.learn.opt))
+                cast_state(self.learn.opt)
         self._state.end_fit()

@@ -63,17 +63,12 @@ def state_tensors(opt: Any, device: torch.device) -> list[Tensor]:
     return tensors_in([kept, [[*group] for group in vars(opt).get("slow_weights") or ()]])
 
 
-def cast_state(opt: Any, weights: Iterable[Tensor]) -> None:
-    "Give what `opt` keeps for each of `weights` that weight's dtype, as torch's optimizers insist."
+def cast_state(opt: Any) -> None:
+    "Give what `opt` keeps for each weight that weight's dtype, as torch's optimizers and the fused kernels insist."
     state = optimizer_state(opt)
-    for weight in weights:
-        for name, kept in state.get(weight, {}).items():
-            if (
-                isinstance(kept, Tensor)
-                and kept.is_floating_point()
-                and kept.dtype is not weight.dtype
-                and name != "step"
-            ):
+    for weight in optimized_weights(opt):
+        for kept in tensors_in([value for name, value in state.get(weight, {}).items() if name != "step"]):
+            if kept.is_floating_point() and kept.dtype is not weight.dtype and kept.shape == weight.shape:
                 kept.data = kept.data.to(weight.dtype)
 
 

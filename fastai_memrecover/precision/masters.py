@@ -37,8 +37,8 @@ class MasterWeights:
         self._masters = WeakTensorKeyDictionary()
         self._own: dict[Tensor, Tensor] = {}  # The half-precision data of each weight whose master is in its place
 
-    def swap_in(self, model: nn.Module, training: bool) -> list[Tensor]:
-        "Put the masters in place, and return the weights that have one."
+    def swap_in(self, model: nn.Module, training: bool) -> None:
+        "Put the masters in place."
         for weight in _in_need(model, training):
             if weight.dtype in HALVES:
                 own, master = weight.data, self._masters.pop(weight, None)
@@ -47,7 +47,6 @@ class MasterWeights:
                 self._own[weight] = own
                 if weight.grad is not None:
                     weight.grad = weight.grad.float()
-        return list(self._own)
 
     def swap_out(self) -> None:
         "Round the masters into the weights. Gradients stay in fp32, since they may be accumulating."

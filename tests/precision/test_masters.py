@@ -71,7 +71,9 @@ def test_the_model_is_its_own_between_batches_and_trains_on_without_the_callback
         assert not (callback.iter and callback.model[2].weight[0].any())
 
     learn, seen = stored_in(dtype, opt_func=opt_func), set()
-    learn.fit(1, cbs=[HalfPrecision, Callback(after_batch=look, before_batch=look, before_step=before_step)])
+    learn.fit(
+        1, cbs=[HalfPrecision, Callback(after_batch=look, after_step=look, before_batch=look, before_step=before_step)]
+    )
     learn.save("half")
     learn.load("half").fit(1, 1e-4, cbs=HalfPrecision)
     learn.fit(1, 0.0, cbs=Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x.to(dtype),))))
@@ -111,6 +113,17 @@ def test_a_callback_can_call_the_model_again():
     before = flat(learn.model)
     learn.fit(1)
     assert not flat(learn.model).equal(before) and "forward" not in vars(learn.model)
+
+
+@DTYPES
+def test_freezing_between_fits_and_lr_find(dtype):
+    learn = stored_in(dtype, cbs=HalfPrecision)
+    learn.fit(1)
+    learn.model[2].requires_grad_(False)
+    learn.fit(1)
+    before = copy.deepcopy(learn.model.state_dict())
+    learn.lr_find(num_it=5, show_plot=False, suggest_funcs=None)
+    torch.testing.assert_close(learn.model.state_dict(), before, rtol=0, atol=0)
 
 
 def test_an_error_leaves_the_models_own_dtypes():

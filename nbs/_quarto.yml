@@ -28,6 +28,7 @@ website:
     contents:
       - text: Overview
         href: index.ipynb
+      - out_of_memory.ipynb
       - section: Tutorials
         contents: "tutorials/*.ipynb"
       - guarantees.ipynb

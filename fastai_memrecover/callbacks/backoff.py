@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OOMBackoff']
 
-# %% ../../nbs/callbacks/backoff.ipynb #8376c140
+# %% ../../nbs/callbacks/backoff.ipynb #d50b05f0
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -16,22 +16,20 @@ import torch
 from fastai.torch_core import default_device
 from fastcore.xtras import join_path_file
 
-from .backoff_strategy import Backoff, BackoffState
+from .backoff_strategy import Backoff, BackoffState, announce
 from .batch import BatchRunner
 from .distributed import DeferredAllReduce
 from .guard import Guard
-from .messages import Change
 from ..core.device import device_of
 from ..core.interrupts import InterruptGuard
 from ..core.trees import size_of
 from ..learner.loading import BatchTransforms, loader_diverted
-from ..learner.output import say
 from ..learner.placing import place, place_model
 from ..learner.results import gathering_paged, has_metrics_now, metrics_paged
-from ..learner.streaming import bring_state_back, is_streamed
+from ..learner.streaming import bring_state_back
 from ..learner.wrapping import WrappingCallback
 from ..paging.schedule import Schedule
-from ..plan.plans import WAITING_ON_THE_HOST, Effect
+from ..plan.plans import WAITING_ON_THE_HOST
 from ..plan.retry import Retry
 from ..snapshot.snapshot import Snapshot, SnapshotCache
 
@@ -52,7 +50,8 @@ class OOMBackoff(WrappingCallback):
 
     def _reset(self) -> None:
         super()._reset()
-        self._metrics, self._gathering, self._told_streamed = Schedule(), ExitStack(), False
+        self._metrics, self._gathering = Schedule(), ExitStack()
+        self._measuring: ExitStack | None = None  # In a batch that ends with metrics
         self._state, self._transform_caches = BackoffState(), {False: SnapshotCache(), True: SnapshotCache()}
 
     def strategy(self) -> Backoff:
@@ -96,33 +95,24 @@ class OOMBackoff(WrappingCallback):
             lambda: (f"{self._phase()} batch {learn.iter}", size_of(batch), device_of(learn.model)),
         )
 
-    def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
-        "Page the work that cannot be attempted twice: the optimizer's step, and the metrics after a batch."
+    def around_one_batch(self, run: Callable, *args: Any) -> None:
+        "End what `after_batch` begins."
         __tracebackhide__ = True
-        if name == "step" and self.run_train:
-            return stage(partial(self._step, run), name, *args, **kwargs)
-        if name != "batch" or not has_metrics_now(self.learn):
-            return stage(run, name, *args, **kwargs)
+        if not has_metrics_now(self.learn):
+            return run(*args)
+        was_short, outer = self._metrics.is_short, self._measuring
+        try:
+            with ExitStack() as self._measuring:
+                run(*args)
+        finally:
+            self._measuring = outer
+        if self._metrics.is_short and not was_short:
+            announce(self, f"{self._phase()} metrics", WAITING_ON_THE_HOST, failures=1)
 
-        def run_and_page() -> None:
-            __tracebackhide__ = True
-            run()
-            afterwards.enter_context(metrics_paged(self.learn, self._metrics))
-
-        was_short = self._metrics.is_short
-        with ExitStack() as afterwards:
-            stage(run_and_page, name, *args, **kwargs)
-        if self._metrics.is_short > was_short:
-            self._announce(f"{self._phase()} metrics", WAITING_ON_THE_HOST, failures=1)
-
-    def _step(self, step: Callable) -> None:
-        __tracebackhide__ = True
-        self._state.streaming.step(opt := self.learn.opt, step)
-        if (streamed := is_streamed(opt)) != self._told_streamed:
-            self._told_streamed = streamed
-            self._announce(
-                "training", f"keeping the optimizer's state on the {'host' if streamed else 'device again'}", failures=0
-            )
+    def after_batch(self) -> None:
+        "Let the metrics use the host."
+        if self._measuring is not None:
+            self._measuring.enter_context(metrics_paged(self.learn, self._metrics))
 
     def around_load(self, load: Callable, file: Any, device: Any = None, **kwargs: Any) -> Any:
         "Load a checkpoint that does not fit beside the weights and the state that it replaces."
@@ -139,7 +129,7 @@ class OOMBackoff(WrappingCallback):
     def after_validate(self) -> None:
         "Let `get_preds` make its copies where there is room."
         if self._gathering.enter_context(gathering_paged(self.learn)):
-            self._announce("gathering after validation", "letting predictions wait in a temporary file", failures=0)
+            announce(self, "gathering after validation", "letting predictions wait in a temporary file")
 
     def after_epoch(self) -> None:
         "`get_preds` has its results."
@@ -153,10 +143,6 @@ class OOMBackoff(WrappingCallback):
         "Do what the events that were cut off would have done."
         self.after_epoch()
         self.after_fit()
-
-    def _announce(self, phase: str, plan: str, failures: int) -> None:
-        self.record(change := Change(phase, self.learn.epoch, self.learn.iter, plan, Effect.NONE, 1, failures))
-        say(self.learn, str(change))
 
     def _phase(self) -> str:
         return "training" if self.learn.training else "validation"

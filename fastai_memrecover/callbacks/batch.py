@@ -42,7 +42,7 @@ class BatchRunner(Collaborator):
         strategies = [callback.strategy() for callback in acting(learn, "strategy")]
         # 3. Take one snapshot, and make attempts until one succeeds. After each that fails, the snapshot is restored
         #    and a strategy's remedy applied. An attempt is fastai's own batch, inside every strategy's `applied`:
-        #      forward -> `after_forward` -> loss -> `backward` -> `commit` -> the optimizer's step, never repeated
+        #      forward -> `after_forward` -> loss -> `backward` -> `commit` -> the optimizer's `step`, never repeated
         snapshot = partial(batch_snapshot, learn, device, self._cache, any(each.compiles for each in strategies))
         self._retry = Retry(strategies, snapshot, device, self._check)
         try:
@@ -67,6 +67,11 @@ class BatchRunner(Collaborator):
         __tracebackhide__ = True
         self._hooks_may_step = any(map(accumulation_hooks, optimized_weights(self.learn.opt)))
         self._retry.backward(backward) if self._retry else backward()
+
+    def around_step(self, step: Callable) -> None:
+        "Take the optimizer's step inside each strategy's part in it."
+        __tracebackhide__ = True
+        self._retry.step(step) if self._retry else step()
 
     def _check(self, error: Exception) -> None:
         "Raise if a batch that failed with `error` must not be attempted again, whatever the remedy."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CleanUp', 'Guard']
 
-# %% ../../nbs/callbacks/guard.ipynb #ee4a7aa8
+# %% ../../nbs/callbacks/guard.ipynb #b69206d3
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -29,6 +29,7 @@ from ..learner.freeing import awaiting_debugger, cure_earlier_failures, failure_
 from ..learner.optimizers import Hyperparameters, progress_of_step
 from ..learner.output import say
 from ..learner.repair import drop_tensors, repair, run_all
+from ..learner.streaming import NoRoomForStep
 from ..learner.wrapping import Collaborator, WrappingCallback, attached
 
 # %% ../../nbs/callbacks/guard.ipynb #c3bc2ff7
@@ -114,6 +115,8 @@ class Guard(Collaborator):
         "Update all the weights or none, or say that neither happened. It is no mere wrapper, so interrupts wait."
         try:
             step()
+        except NoRoomForStep:
+            raise
         except BaseException as error:
             say(self.learn, f"Stopped inside the optimizer step: {progress_of_step(self.learn.opt, error)}")
             raise

@@ -38,8 +38,8 @@ _EACH_BATCH |= {name for name in _EVENTS if name.endswith(("_batch", "_pred", "_
 def _acting(peers: list[Any], method: str, learn: Learner) -> Any:
     "Which of the callbacks that share `method` runs it: the first that fastai's switches leave on, if any."
     for callback in peers:
-        in_phase = callback.run_train if learn.training else callback.run_valid
-        if (callback.run and (in_phase or method not in _EACH_BATCH)) or method in _HOUSEKEEPING.values():
+        in_phase = method not in _EACH_BATCH or (callback.run_train if learn.training else callback.run_valid)
+        if (callback.run and in_phase) or method in _HOUSEKEEPING.values():
             callback.__dict__["learn"] = learn  # One list of callbacks is often given to several Learners
             return callback
     return None

@@ -43,6 +43,11 @@ class Strategy:
         "Have `run` do the backward pass."
         run()
 
+    def step(self, run: Callable[[], None]) -> None:
+        "Have `run` take the optimizer's step, which follows the last attempt's backward pass."
+        __tracebackhide__ = True
+        run()
+
     def remedy_for(self, error: Exception) -> Remedy | None:
         "What to change, once the snapshot is restored, so that the next attempt may avoid `error`."
         return None
@@ -104,6 +109,13 @@ class Retry:
             self._snapshot.watch.stop()
         for strategy in reversed(self.strategies):
             run = partial(strategy.backward, run)
+        run()
+
+    def step(self, run: Callable[[], None]) -> None:
+        "Have `run` take the optimizer's step, inside each strategy's part in it."
+        __tracebackhide__ = True
+        for strategy in reversed(self.strategies):
+            run = partial(strategy.step, run)
         run()
 
     def commit(self) -> None:

@@ -53,9 +53,12 @@ class TensorBackup:
                 return [None if tensor.is_inference() else version_of(tensor) for tensor in self._tensors.values()]
 
     @torch.inference_mode()
+    def _differs(self, key: int) -> bool:
+        return not self._backup.matches(key, self._tensors[key])
+
     def _changed(self, seen: Container[int]) -> set[int]:
         "A write through `.data` counts no version, so where there is a copy the values are compared too."
-        changed = {key for key in self._copied if not self._backup.matches(key, self._tensors[key])}
+        changed = set(filter(self._differs, self._copied))
         if (versions := self._versions_now()) != self._versions:
             counted = compress(self._tensors.items(), map(ne, versions, self._versions))
             changed.update(key for key, tensor in counted if storage_address(tensor) not in seen)

@@ -1,6 +1,8 @@
 """What no smaller batch can cure: one huge item, the optimizer's state, metrics, checkpoints and predictions."""
 
 import copy
+import io
+from contextlib import redirect_stdout
 from functools import partial
 
 import pytest
@@ -149,8 +151,10 @@ def test_a_step_that_has_room_nowhere_changes_nothing(device):
     before, store = copy.deepcopy(learn.model.state_dict()), type(store_of(torch.device(device)))
     with pytest.MonkeyPatch.context() as patch, limited(ROOM_FOR_GRADIENTS, device):
         patch.setattr(store, "room", lambda _: 2**20)
-        with pytest.raises(torch.OutOfMemoryError, match=r"step needs .* has \d+ MiB and the .* 1 MiB. No weight"):
+        refusal = pytest.raises(torch.OutOfMemoryError, match=r"step needs .* has \d+ MiB and the .* 1 MiB. No weight")
+        with refusal, redirect_stdout(printed := io.StringIO()):
             learn.fit(1)
+    assert "Stopped inside" not in printed.getvalue()
     torch.testing.assert_close(learn.model.state_dict(), before, rtol=0, atol=0)
 
 

@@ -59,5 +59,5 @@ def batch_snapshot(learn: Learner, device: torch.device, cache: SnapshotCache, c
         others.append(vars(learn))
         stops += [learn.xb, learn.yb, *(each for each in learn.cbs if each not in callbacks)]
     weights, batch = optimized_weights(learn.opt) if learn.training else None, (learn.xb, learn.yb)
-    quick = bool(vars(learn).get("epoch") or learn.iter)  # It is nearly always the first batch that does not fit
+    quick = any(map(vars(learn).get, ("epoch", "iter")))  # It is nearly always the first batch that does not fit
     return Snapshot(learn.model, weights, batch, device, cache, others, stops, [_BeforePass(learn)], compiled, quick)

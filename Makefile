@@ -15,7 +15,7 @@ oldest := fastai==2.8.7 fastcore==1.12.42 fasttransform==0.0.2 fastprogress==1.0
 overlay = rm -rf .venv/$(1) && $(BIN)/pip install -q --no-deps --target .venv/$(1) $($(1)) && PYTHONPATH=$(CURDIR)/.venv/$(1)
 QUICK := tests/learner tests/test_stored.py tests/callbacks/test_attaching.py tests/callbacks/test_pickling.py
 
-.PHONY: demo test test-newest test-oldest lint export check-export kernels tutorials check-tutorials docs readme check-readme check-release
+.PHONY: demo test test-newest test-oldest lint export check-export kernels tutorials check-tutorials docs check-pages readme check-readme check-release
 
 demo: .venv/ready  ## Train through a real out-of-memory error. ARGS="path/to/images" uses your own.
 	$(BIN)/python -m fastai_memrecover.demo $(ARGS)
@@ -55,11 +55,15 @@ tutorials: .venv/ready  ## Run the tutorials and save their output
 check-tutorials: .venv/ready
 	echo $(TUTORIALS) | $(EXECUTE)
 
-docs: check-readme  ## Build the site in _docs, and fail on a broken link, a local path or a warning in it
+docs: check-readme  ## Build the site in _docs, and fail on a broken link, a local path, a warning or a CDN in it
 	rm -rf _proc
 	$(SITE) nbdev-docs --n-workers 2
+	$(BIN)/python scripts/finish_site.py _docs
 	$(SITE) lychee --offline --include-fragments --no-progress '_docs/**/*.html'
-	! grep -rnE --include '*.html' '$(CURDIR)/|/(home|Users|root|tmp)/|site-packages|Warning:' _docs
+	! grep -rnE --include '*.html' '$(CURDIR)/|/(home|Users|root|tmp)/|site-packages|Warning:|src="https?:' _docs
+
+check-pages: .venv/ready  ## After make docs: install from the site into a new environment, and run each user page's code there
+	OMP_NUM_THREADS=1 PYTHONWARNINGS=ignore $(BIN)/python scripts/check_pages.py _docs
 
 readme: .venv/ready .site-tools/ready nbs/nbdev.yml  ## Write README.md from nbs/index.ipynb
 	$(SITE) nbdev-readme

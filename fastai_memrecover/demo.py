@@ -47,15 +47,19 @@ def in_child_process(function: Callable, *args: Any) -> Any:
 
 
 @contextmanager
-def limit_host_memory(mb: float) -> Iterator[None]:
+def limit_host_memory(
+    mb: float,
+    counts_mappings: bool = True,  # Does a mapped file count? If not, tensors can wait in one.
+) -> Iterator[None]:
     "Leave this process room for only `mb` MiB more. Threads must have started, and lazy imports be done."
     process = psutil.Process()
-    previous = process.rlimit(psutil.RLIMIT_AS)
-    process.rlimit(psutil.RLIMIT_AS, (process.memory_info().vms + int(mb * MIB), previous[1]))
+    resource, counter = (psutil.RLIMIT_AS, "vms") if counts_mappings else (psutil.RLIMIT_DATA, "data")
+    previous = process.rlimit(resource)
+    process.rlimit(resource, (getattr(process.memory_info(), counter) + int(mb * MIB), previous[1]))
     try:
         yield
     finally:
-        process.rlimit(psutil.RLIMIT_AS, previous)
+        process.rlimit(resource, previous)
 
 
 def peak_mib(work: Callable[[], Any], device: torch.device) -> float:

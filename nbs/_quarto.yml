@@ -32,35 +32,33 @@ website:
       - section: Tutorials
         contents: "tutorials/*.ipynb"
       - guarantees.ipynb
-      - demo.ipynb
       - benchmarks.ipynb
       - section: Reference
         contents:
-          - reference.ipynb
-          - callbacks/backoff.ipynb
-          - callbacks/cleanup.ipynb
-          - callbacks/half.ipynb
-          - callbacks/monitor.ipynb
-          - diagnose/report.ipynb
-          - conversion.ipynb
-          - extension.ipynb
+          - reference/names.ipynb
+          - reference/oom_backoff.ipynb
+          - reference/clean_up.ipynb
+          - reference/half_precision.ipynb
+          - reference/memory_monitor.ipynb
+          - reference/free_memory.ipynb
+          - reference/memory_report.ipynb
+          - reference/limit_memory.ipynb
+          - reference/convert_to_half.ipynb
+          - reference/extension.ipynb
       - CHANGELOG.md
       - text: "---"
       - CONTRIBUTING.md
       - section: Internals
         contents:
+          - demo.ipynb
+          - conversion.ipynb
+          - extension.ipynb
           - section: callbacks
-            contents:
-              - callbacks/batch.ipynb
-              - callbacks/backoff_strategy.ipynb
-              - callbacks/half_strategy.ipynb
-              - callbacks/guard.ipynb
-              - callbacks/distributed.ipynb
-              - callbacks/messages.ipynb
+            contents: "callbacks/*.ipynb"
           - section: learner
             contents: "learner/*.ipynb"
           - section: diagnose
-            contents: [diagnose/holders.ipynb, diagnose/card.ipynb]
+            contents: "diagnose/*.ipynb"
           - section: precision
             contents: "precision/*.ipynb"
           - section: plan

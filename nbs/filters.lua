@@ -6,8 +6,25 @@ function Link(link)
   end
 end
 
--- show_doc runs a module's cells in a notebook, so its signatures name the module's own classes `__main__.Name`.
-function CodeBlock(block)
-  block.text = block.text:gsub("__main__%.", "")
+-- show_doc writes every signature as a function's, and names a module's own classes `__main__.Name`.
+local function signature(block)
+  local text = block.text:gsub("__main__%.", "")
+  if text:match("^%s*def _?%u") then
+    text = text:gsub("def ", "class ", 1):gsub("%)%->None:", "):")
+  end
+  block.text = text
+  block.classes:insert("signature")
   return block
+end
+
+local function contains(div, class)
+  local found = false
+  div:walk({ CodeBlock = function(block) found = found or block.classes:includes(class) end })
+  return found
+end
+
+function Div(div)
+  if div.classes:includes("cell") and not contains(div, "cell-code") then
+    return div:walk({ CodeBlock = signature })
+  end
 end

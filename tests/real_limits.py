@@ -5,35 +5,25 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import wraps
 
-import psutil
 import pytest
 import torch
 
 from fastai_memrecover import OOMBackoff, free_memory, limit_memory
+from fastai_memrecover.demo import limit_host_memory
 
 from learners import assert_same
 
 
-@contextmanager
 def limited(mib, device):
     "On a CPU the limit is on private memory, so a mapped file does not count."
     free_memory()
-    if device == "cuda":
-        x = torch.ones(8, 8, device=device, requires_grad=True)
-        torch.addmm(x[0], x, x).sum().backward()  # cuBLAS takes a workspace in each thread, which is not to count
-        with limit_memory(mib):
-            yield
-        return
-    process = psutil.Process()
-    previous = process.rlimit(psutil.RLIMIT_DATA)
-    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + int(mib * 2**20), previous[1]))
-    try:
-        yield
-    finally:
-        process.rlimit(psutil.RLIMIT_DATA, previous)
+    if device == "cpu":
+        return limit_host_memory(mib, counts_mappings=False)
+    x = torch.ones(8, 8, device=device, requires_grad=True)
+    torch.addmm(x[0], x, x).sum().backward()  # cuBLAS takes a workspace in each thread, which is not to count
+    return limit_memory(mib)
 
 
 def runs_out():

@@ -88,12 +88,13 @@ def _new_state(opt: Any, groups: list[tuple[list[Tensor], dict[str, Any]]]) -> i
     return total
 
 
-def state_to_come(opt: Any) -> int:
-    "The bytes of state that the next step will make, if every weight that is trained gets a gradient."
-    groups = parameter_groups(opt)
-    return _new_state(
-        opt, [([w for w in weights if w.requires_grad and not is_lazy(w)], hypers) for weights, hypers in groups]
-    )
+def state_to_come(opt: Any, smallest: int = 0) -> int:
+    "The bytes of state that the next step will make, for all trained weights of `smallest` bytes or more."
+
+    def counts(weight: Tensor) -> bool:
+        return weight.requires_grad and not is_lazy(weight) and size_of(weight) >= smallest
+
+    return _new_state(opt, [(list(filter(counts, weights)), hypers) for weights, hypers in parameter_groups(opt)])
 
 
 def step_needs(opt: Any) -> tuple[int, int]:

@@ -88,7 +88,7 @@ def send_state_away(opt: Any) -> bool:
     if is_streamed(opt) or not can_be_streamed(opt):
         return False
     sizes = (storage.nbytes() for storage in storages_in(state_tensors(opt, _device_of(opt))))
-    total = sum(size for size in sizes if size >= SMALLEST_PAGE) + state_to_come(opt)
+    total = sum(size for size in sizes if size >= SMALLEST_PAGE) + state_to_come(opt, SMALLEST_PAGE)
     if not SMALLEST_PAGE <= total <= store_of(_device_of(opt)).room():
         return False
     with _state_paged(opt, Schedule(), spare=torch.inf):

@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchvision.models import resnet18
 
 from fastai_memrecover import OOMBackoff
+from fastai_memrecover.learner.streaming import send_state_away
 from fastai_memrecover.paging.store import store_of
 
 from cards import FailOnce
@@ -247,3 +248,8 @@ def test_with_enough_memory_metrics_are_not_watched():
         return torch.tensor(float(len(_get_current_dispatch_mode_stack())))
 
     assert make_learner(convnet, metrics=modes, cbs=OOMBackoff).validate()[1] == 0
+
+
+def test_state_in_small_tensors_is_not_said_to_leave():
+    weights = [nn.Parameter(torch.ones(2**16)) for _ in range(16)]
+    assert not send_state_away(Adam(weights, 0.1)) and send_state_away(Adam([nn.Parameter(torch.ones(2**20))], 0.1))

@@ -8,7 +8,6 @@ format:
   html:
     theme: [cosmo, styles.scss]
     toc: true
-    code-overflow: wrap
     tbl-colwidths: false
     html-table-processing: none
     grid:

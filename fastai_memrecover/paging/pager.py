@@ -134,6 +134,7 @@ class Pager(DispatchMode):
 
     def _bring_in(self, pages: Collection[Page]) -> None:
         for page in pages:
+            self._schedule.note_use(page.number)
             self.pages.fetch(page)
         for page in pages:
             page.finish_copy()
@@ -170,7 +171,8 @@ class Pager(DispatchMode):
 
     def _run(self, func: Any, facts: Facts, arguments: Arguments) -> Any:
         used = self._pages_in(arguments)
-        guess = max([size_of(arguments.get("tensors")), *(page.size for page in used)])
+        paged = [size_of(x) for x in tensors_in(arguments) if self.pages.of(x)] if used else []
+        guess = max([size_of(arguments.get("tensors")), *paged])
         call = self._schedule.next_call(func, 0 if facts.writes else guess)
         for page in used:
             self.pages.use(page)
@@ -203,6 +205,7 @@ class Pager(DispatchMode):
             return _call(func, arguments)
 
         is_too_large = call.in_parts or call.made + sum(page.size for page in used) > self.pages.capacity
+        is_too_large |= self._reads_little_of_what_is_away(arguments, used)
         if not (is_too_large and (cuts := cuts_of(func, arguments))):
             try:
                 return self._persist(whole, used, call, workspace_of(facts, arguments, call.made))
@@ -218,6 +221,13 @@ class Pager(DispatchMode):
                 if facts.writes or facts.updates or not self._is_shortage(error):  # Earlier parts have had their effect
                     raise
         return self._in_parts(func, finest, call)
+
+    def _reads_little_of_what_is_away(self, arguments: Arguments, used: list[Page]) -> bool:
+        "Fetching two large tensors in turn, for a slice of each at a time, would move them over and over."
+        away = sum(page.size for page in used if page.is_away)
+        if not away or self.pages.resident + away <= self.pages.capacity:
+            return False
+        return 4 * size_of([x for x in tensors_in(arguments) if (page := self.pages.of(x)) and page.is_away]) < away
 
     def _in_parts(self, func: Any, cut: Cut, call: Call) -> Any:
         whole, size = self._pages_in(cut.whole), size_of(cut.divided) + call.made

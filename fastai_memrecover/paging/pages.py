@@ -46,7 +46,8 @@ class Page:
         near = as_bytes(storage := self.storage())
         with dispatch_modes_off():
             self.far = store.new(self.size) if self.far is None else self.far
-            self._copying = storage, store.start_copy(self.far, near) if outward else store.start_copy(near, self.far)
+            far = as_bytes(self.far.untyped_storage())  # Only in inference mode may a tensor from there be written
+            self._copying = storage, store.start_copy(far, near) if outward else store.start_copy(near, far)
         self.is_clean = True
 
     def finish_copy(self) -> None:
@@ -117,7 +118,7 @@ class Pages:
 
     def use(self, page: Page) -> None:
         "Note that the running operation uses `page`."
-        page.last_use, page.next_use = self.schedule.position, self.schedule.note_use(page.number)
+        page.last_use, page.next_use = self.schedule.position, self.schedule.next_use(page.number)
 
     def fetch(self, page: Page) -> None:
         "Start to bring `page` back, if it is away."

@@ -51,9 +51,12 @@ class Schedule:
         "Record the bytes of all pages, here or away, that this operation needs beside it."
         self._totals[-1] = total
 
-    def note_use(self, page: int) -> float:
-        "Record that this operation uses a `page`, and return the position of the next that will."
+    def note_use(self, page: int) -> None:
+        "Record that this operation needs a `page` on the device."
         self._uses[page].append(self.position)
+
+    def next_use(self, page: int) -> float:
+        "The position of the next operation that will."
         uses = self._last_uses.get(page, [])
         return uses[at] if (at := bisect_right(uses, self.position)) < len(uses) else math.inf
 

@@ -119,7 +119,7 @@ class PinnedStore(Store):
     def start_copy(self, target: Tensor, source: Tensor) -> Wait:
         stream, computing = self._streams[target.is_cpu], torch.cuda.current_stream(self.device)
         stream.wait_stream(computing)
-        with stream:
+        with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         done = stream.record_event()
         return lambda: torch.cuda.current_stream(self.device).wait_event(done)

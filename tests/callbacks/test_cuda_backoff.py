@@ -96,7 +96,7 @@ def test_real_models_end_with_stocks_weights_and_buffers_in_float64(model, items
 
 def test_resnet50_trains_in_2_gib():
     learn, stock, history = train_within(RESNET50, 2, batches=1)
-    assert "sharing BatchNorm" in history[0].plan
+    assert "sharing BatchNorm" in history[0].plan or "on the host" in history[0].plan
     torch.testing.assert_close(learn.recorder.losses, stock.recorder.losses, rtol=1e-2, atol=0)
     torch.testing.assert_close(statistics(learn.model), statistics(stock.model), rtol=2e-2, atol=2e-2)
 

@@ -12,6 +12,7 @@ from torch import nn
 
 from fastai_memrecover.paging import parts
 from fastai_memrecover.paging.pager import Pager
+from fastai_memrecover.paging.pages import Page
 from fastai_memrecover.paging.schedule import Schedule
 
 from learners import DEVICES
@@ -137,6 +138,21 @@ def test_the_second_pass_starts_its_copies_early(device, monkeypatch):
         assert torch.equal(x.grad, expected)
         counts.append(len(late))
     assert counts[0] > 5 and counts[2] == 0
+
+
+@DEVICES
+def test_slices_of_two_tensors_that_fit_only_one_at_a_time(device, monkeypatch):
+    def start_copy(page, *args, **kwargs):
+        moved.append(page.size)
+        real(page, *args, **kwargs)
+
+    x, moved, real = torch.randn(32, 2**10, device=device), [], Page.start_copy
+    monkeypatch.setattr(Page, "start_copy", start_copy)
+    with paging(device, 1.5 * x.nbytes):
+        source, target = x.to(copy=True), torch.empty(x.shape, device=device)
+        for row in range(len(x)):
+            target[row] = source[row].sin()
+    assert torch.equal(target, x.sin()) and sum(moved) < 8 * x.nbytes
 
 
 def saved(x):

@@ -1557,6 +1557,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'fastai_memrecover/paging/schedule.py'),
                                                    'fastai_memrecover.paging.schedule.Schedule.highest_total': ( 'paging/schedule.html#schedule.highest_total',
                                                                                                                  'fastai_memrecover/paging/schedule.py'),
+                                                   'fastai_memrecover.paging.schedule.Schedule.is_too_early': ( 'paging/schedule.html#schedule.is_too_early',
+                                                                                                                'fastai_memrecover/paging/schedule.py'),
                                                    'fastai_memrecover.paging.schedule.Schedule.next_call': ( 'paging/schedule.html#schedule.next_call',
                                                                                                              'fastai_memrecover/paging/schedule.py'),
                                                    'fastai_memrecover.paging.schedule.Schedule.next_use': ( 'paging/schedule.html#schedule.next_use',

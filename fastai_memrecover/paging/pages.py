@@ -173,6 +173,8 @@ class Pages:
 
     def _prefetch(self, page: Page) -> bool:
         "Only if it can stay until it is used, at most in place of pages that are needed later and are leaving anyway."
+        if self.schedule.is_too_early(page.number, page.last_use):
+            return False
         size = page.size + max(0, self.schedule.highest_total(int(page.next_use)) - self.total)
         if (lack := self.resident + size - self.capacity) > 0:
             victims = [each for each in self._victims() if each.is_clean and each.next_use > page.next_use]

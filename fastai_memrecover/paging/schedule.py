@@ -30,6 +30,7 @@ class Schedule:
         self.is_short = is_short  # Has memory run out? Until then, nothing is sent away ahead of time.
         self._calls, self._totals = list[Call](), list[int]()
         self._uses, self._departures = defaultdict[int, list[int]](list), set[tuple[int, int]]()
+        self._held_back: dict[tuple[int, int], int] = {}  # Until where fetching a page has proved too early
         self.start()
 
     def start(self) -> None:
@@ -62,7 +63,13 @@ class Schedule:
 
     def note_departure(self, page: int, last_use: int) -> None:
         "Record that a `page` has left the device."
+        if (page, last_use) in self._departures:  # It was fetched, and not used
+            self._held_back[page, last_use] = self.position
         self._departures.add((page, last_use))
+
+    def is_too_early(self, page: int, last_use: int) -> bool:
+        "Whether a `page` that came back now would have to leave again before it is used."
+        return self.position < self._held_back.get((page, last_use), -1)
 
     def will_depart(self, page: int) -> bool:
         "Whether a `page` that this operation uses will leave before its next use."

@@ -145,7 +145,8 @@ def node_number(node: Any) -> int:
 def backward_under_modes(loss: Tensor, retain_graph: bool) -> None:
     "`loss.backward()`, which would take every function mode off the stack for the hooks that it runs."
     options = {"allow_unreachable": True, "accumulate_grad": True}
-    torch.autograd.graph._engine_run_backward((loss,), (torch.ones_like(loss),), retain_graph, False, (), **options)
+    with subclasses_off():  # As they are inside a subclass's own `backward`
+        torch.autograd.graph._engine_run_backward((loss,), (torch.ones_like(loss),), retain_graph, False, (), **options)
 
 
 def call_after_backward(callback: Callable[[], None]) -> None:

@@ -5,9 +5,11 @@
 # %% auto #0
 __all__ = ['is_streamed', 'can_be_streamed', 'send_state_away', 'bring_state_back', 'NoRoomForStep', 'StateStreaming']
 
-# %% ../../nbs/learner/streaming.ipynb #35fcce80
+# %% ../../nbs/learner/streaming.ipynb #7451e2b8
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,23 +43,29 @@ class _StepAfterReturn:
 
     def __init__(self, opt: Any) -> None:
         self.opt, self.own = opt, vars(opt).get("step")  # torch's schedulers put one there too
+        self.is_due, self.__func__ = True, self
+
+    def __get__(self, *_: Any) -> Callable:  # With `__func__`, what a new scheduler needs to wrap this like a method
+        return self
 
     def remove(self) -> None:
-        del vars(self.opt)["step"]
-        vars(self.opt).update({"step": self.own} if self.own else {})
+        self.is_due = False
+        if vars(self.opt).get("step") is self:
+            del vars(self.opt)["step"]
+            vars(self.opt).update({"step": self.own} if self.own else {})
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         store = store_of(device := _device_of(self.opt))
-        for tensor in state_tensors(self.opt, device):
+        for tensor in state_tensors(self.opt, device) if self.is_due else ():
             if store.holds(tensor) and tensor.untyped_storage().nbytes() >= SMALLEST_PAGE:
                 tensor.data = tensor.to(device, copy=True)
         self.remove()
-        return self.opt.step(*args, **kwargs)
+        return (self.own or partial(type(self.opt).step, self.opt))(*args, **kwargs)
 
 
 def is_streamed(opt: Any) -> bool:
     "Whether the state of `opt` lives in the store."
-    return opt is not None and isinstance(vars(opt).get("step"), _StepAfterReturn)
+    return opt is not None and isinstance(step := inspect.unwrap(opt.step), _StepAfterReturn) and step.is_due
 
 
 def can_be_streamed(opt: Any) -> bool:
@@ -72,7 +80,7 @@ def _state_paged(opt: Any, schedule: Schedule, spare: float) -> Iterator[None]:
     with (pager := Pager(device, schedule)).paging():
         try:
             if is_streamed(opt):
-                vars(opt)["step"].remove()
+                inspect.unwrap(opt.step).remove()
             pager.adopt(state_tensors(opt, device))
             yield
         finally:

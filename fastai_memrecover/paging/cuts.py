@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.operations import facts_of
+from ..core.operations import facts_of, is_dense
 from ..core.trees import map_tensors, tensors_in
 
 # %% ../../nbs/paging/cuts.ipynb #cbca29d7
@@ -240,7 +240,7 @@ def cuts_of(func: Any, arguments: Arguments) -> list[Cut]:
     facts = facts_of(func)
     if facts.namespace != "aten" or facts.is_seeded or "out" in arguments or not _tensors(arguments):
         return []
-    if is_on_lists(arguments) and len(arguments["self"]) > 1:
+    if (is_on_lists(arguments) and len(arguments["self"]) > 1) or not all(map(is_dense, tensors_in(arguments))):
         return []
     rule = next((rule for names, rule in _RULES.items() if re.fullmatch(names, facts.name)), None)
     if torch.Tag.pointwise in func.tags and torch.Tag.data_dependent_output not in func.tags:

@@ -190,8 +190,9 @@ class Pager(DispatchMode):
 
     def _add_results(self, result: Any, arguments: Arguments, used: list[Page]) -> list[Page]:
         results = tensors_in(result)
-        if not all(map(is_dense, results)):  # A sparse tensor shares the memory of its values
-            self._pin(used)
+        if not all(map(is_dense, results)):
+            if all(map(is_dense, tensors_in(arguments))):  # A new sparse tensor shares the memory of its values
+                self._pin(used)
             return []
         large = {x.untyped_storage() for x in results if x.nbytes >= SMALLEST_PAGE and x.device == self.pages.device}
         for storage in large - storages_in(arguments) if large else ():

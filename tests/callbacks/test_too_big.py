@@ -12,13 +12,14 @@ from fastai.callback.all import SaveModelCallback
 from fastai.layers import Flatten
 from fastai.losses import CrossEntropyLossFlat
 from fastai.optimizer import SGD, Adam, ranger
+from fastai.torch_core import TensorBase
 from fastai.vision.all import DynamicUnet, create_body
 from torch import nn
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torchvision.models import resnet18
 
 from fastai_memrecover import OOMBackoff
-from fastai_memrecover.learner.streaming import send_state_away
+from fastai_memrecover.learner.streaming import is_streamed, send_state_away
 from fastai_memrecover.paging.store import store_of
 
 from cards import FailOnce
@@ -253,3 +254,44 @@ def test_with_enough_memory_metrics_are_not_watched():
 def test_state_in_small_tensors_is_not_said_to_leave():
     weights = [nn.Parameter(torch.ones(2**16)) for _ in range(16)]
     assert not send_state_away(Adam(weights, 0.1)) and send_state_away(Adam([nn.Parameter(torch.ones(2**20))], 0.1))
+
+
+def test_a_scheduler_can_be_made_while_the_state_is_away():
+    def train(away):
+        weight = nn.Parameter(torch.ones(2**18))
+        weight.grad, opt = torch.ones_like(weight), torch.optim.Adam([weight])
+        opt.step()
+        assert not away or send_state_away(opt)
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.5)
+        assert is_streamed(opt) == away
+        for _ in range(3):
+            opt.step()
+            scheduler.step()
+        assert not is_streamed(opt)
+        return weight
+
+    assert train(away=True).equal(train(away=False))
+
+
+class SparseWords(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.rest = nn.Embedding(500, 32, sparse=True), nn.Sequential(nn.Tanh(), nn.Linear(32, 3))
+
+    def forward(self, x):
+        return self.rest(self.table(x)).mean(1)
+
+
+@pytest.mark.parametrize("kind", [torch.as_tensor, TensorBase])
+def test_sparse_gradients_in_little_room(kind, always_paging):
+    def make(failing):
+        return make_learner(
+            SparseWords,
+            lambda n: (kind(torch.randint(500, (n, 64))), torch.randint(3, (n,))),
+            loss_func=CrossEntropyLossFlat(),
+            opt_func=torch_optimizer(torch.optim.SGD),
+            cbs=FailOnce("backward", [0] * failing),
+        )
+
+    always_paging(2**18)
+    assert "wait on the host" in plans(check_with_failures(make, exact=True))

@@ -22,8 +22,6 @@ from .precision.policy import check_dtype, fp32_modules, weights_to_halve
 # %% ../nbs/conversion.ipynb #fbf56a68
 # Stored models name `_run_pinned`, `Autocast` and `_FirstCall` in this module, and hold their attributes.
 def _run_pinned(forward: Callable, dtype: torch.dtype, /, *args: Any, **kwargs: Any) -> Any:
-    if isinstance(module := next(iter(getattr(forward, "args", ())), None), nn.RNNBase):
-        dtype = next(module.parameters()).dtype  # `HalfPrecision` may have put fp32 masters in its weights
     return run_in_dtype(forward, dtype, *args, **kwargs)
 
 

@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['ranks_share_batchnorm', 'cannot_repeat_alone', 'DeferredAllReduce']
 
-# %% ../../nbs/callbacks/distributed.ipynb #f00219ac
-import itertools
+# %% ../../nbs/callbacks/distributed.ipynb #6b473329
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from datetime import timedelta
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..learner.output import say
 from ..learner.wrapping import Collaborator
+from ..snapshot.gradients import set_gradient
 
 # %% ../../nbs/callbacks/distributed.ipynb #c37230c3
 _BUCKET_BYTES = 2**24
@@ -52,14 +53,14 @@ class _AverageGradients(Callback):
         )
         if not self._wrapper.require_backward_grad_sync:  # Inside the user's `no_sync`
             return
-        used = torch.tensor(
-            [weight.grad is not None for weight in weights], dtype=torch.int32, device=weights[0].device
-        )
-        dist.all_reduce(used, group=group)
+        # A half-precision weight may have an fp32 gradient on some ranks, and none on others.
+        own = [0 if weight.grad is None else weight.grad.element_size() for weight in weights]
+        dist.all_reduce(sizes := torch.tensor(own, device=weights[0].device), dist.ReduceOp.MAX, group=group)
         gradients = []
-        for weight in itertools.compress(weights, used.tolist()):
-            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
-            gradients.append(weight.grad)
+        for weight, size in filter(itemgetter(1), zip(weights, sizes.tolist(), strict=True)):
+            gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad.to_dense()
+            gradients.append(gradient if size == gradient.element_size() else gradient.float())
+            set_gradient(weight, gradients[-1])
         _exchange(gradients, lambda flat: dist.all_reduce(flat.div_(group.size()), group=group))
 
 

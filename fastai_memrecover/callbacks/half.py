@@ -7,6 +7,7 @@ __all__ = ['HalfPrecision']
 
 # %% ../../nbs/callbacks/half.ipynb #35fdb743
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from fastai.callback.fp16 import MixedPrecision, NonNativeMixedPrecision
@@ -22,15 +23,16 @@ from ..core.device import device_of
 from ..core.patching import Around
 from ..core.torch_internals import next_node_number
 from ..learner.fused import fused_step
-from ..learner.optimizers import cast_state, is_plain, optimized_weights
+from ..learner.optimizers import cast_state, forget_fp16_state, is_plain, optimized_weights
 from ..learner.output import say
+from ..learner.streaming import is_streamed
 from ..learner.wrapping import WrappingCallback
 from ..plan.retry import Strategy
 from ..precision.batchnorm import forget_failures
-from ..precision.masters import stored_half
+from ..precision.masters import cast_gradients, stored_half
 from ..precision.policy import check_dtype, suits_channels_last
 from ..precision.setup import Setup
-from ..snapshot.gradients import DroppedZeros, are_zero
+from ..snapshot.gradients import DroppedZeros, are_zero, set_gradient
 
 # %% ../../nbs/callbacks/half.ipynb #bf0b8e2f
 class HalfPrecision(WrappingCallback):
@@ -65,8 +67,6 @@ class HalfPrecision(WrappingCallback):
             self._use_fp32("Half precision fails in every batch")
         assert state.setup is not None
         self._secure_gradients()
-        if state.stored_half:
-            state.masters.swap_in(self.learn.model, self.learn.training)
         return HalfBatch(self.learn, state, state.setup, self._use)
 
     def _choose_setup(self) -> None:
@@ -100,7 +100,7 @@ class HalfPrecision(WrappingCallback):
         "Move the gradients that have outlasted their batch, since the next CUDA graph will write over them."
         for weight in self.learn.model.parameters() if self._state.setup and self._state.setup.compiled else ():
             if weight.grad is not None:
-                weight.grad = weight.grad.clone()
+                set_gradient(weight, weight.grad.clone())
 
     def before_fit(self) -> None:
         "Refuse what cannot work, before anything is changed."
@@ -124,15 +124,35 @@ class HalfPrecision(WrappingCallback):
 
     def around_step(self, step: Callable) -> None:
         "Take a fused step if there is one for this optimizer."
-        if self._state.stored_half:
-            cast_state(self.learn.opt)
+        if self._state.masters.are_in_place:
+            if forget_fp16_state(self.learn.opt):
+                say(self.learn, "The optimizer's averages were rounded to fp16, which spoils them: starting them anew.")
+            cast_state(self.learn.opt, torch.float32)
         if not fused_step(self.learn.opt):
             step()
-        self._state.masters.swap_out()
+
+    def around_load(self, load: Callable, *args: Any, **kwargs: Any) -> Any:
+        "Keep a torch optimizer from rounding the state that it loads to the fp16 of its weights."
+        __tracebackhide__ = True
+        in_fp16 = [w for w in self.learn.model.parameters() if w.requires_grad and w.dtype is torch.float16]
+        if in_fp16 and self.learn.opt is None:
+            self.learn.create_opt()
+        with self._state.masters.in_place_of(() if is_plain(self.learn.opt) else in_fp16):
+            return load(*args, **kwargs)
+
+    def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
+        "After a fit, leave gradients and state in dtypes that a fit without this callback can go on with."
+        __tracebackhide__ = True
+        try:
+            stage(run, name, *args, **kwargs)
+        finally:
+            if name == "fit":
+                cast_gradients(self.learn.model.parameters(), None)
+                if not (is_plain(opt := self.learn.opt) or is_streamed(opt)):  # fastai's steps take any dtypes
+                    cast_state(opt, torch.bfloat16)
 
     def after_batch(self) -> None:
-        "Give the model its own dtypes, and spare `Recorder` from waiting for the step to end."
-        self._state.masters.swap_out()
+        "Spare `Recorder` from waiting for the step to end."
         if self._state.loss is not None:
             self.learn.loss, self._state.loss = self._state.loss.standing_for(self.learn.loss), None
 
@@ -140,17 +160,9 @@ class HalfPrecision(WrappingCallback):
         "Leave gradients as fastai does."
         self._secure_gradients()
         self._state.dropped.refill()
-        self._end_fit()
+        self._state.end_fit()
 
     def on_failure(self) -> None:
         "Let go of the model."
         self._state.dropped = DroppedZeros()
-        self._end_fit()
-
-    def _end_fit(self) -> None:
-        if self._state.stored_half:
-            self._state.masters.swap_out()
-            self._state.masters.round_gradients()
-            if not is_plain(self.learn.opt):  # fastai's own steps take fp32 state with any weights
-                cast_state(self.learn.opt)
         self._state.end_fit()

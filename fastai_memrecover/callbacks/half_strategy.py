@@ -19,16 +19,15 @@ from ..core.device import device_of
 from ..core.patching import forwards_replaced
 from ..core.torch_internals import backward_hooks, children_of, next_node_number
 from ..core.trees import CONSTANTS
-from ..learner.optimizers import zero_grad_replaced
+from ..learner.optimizers import optimized_weights, zero_grad_replaced
 from ..learner.output import say
 from ..learner.readback import EarlyCopy
 from ..learner.repair import detach_pass, weights_of
 from ..plan.retry import Remedy, Strategy
-from ..precision.casting import UnderAutocast
 from ..precision.flow import Flow, trace_flow
-from ..precision.masters import MasterWeights
+from ..precision.masters import MasterWeights, cast_gradients
 from ..precision.scaling import Fp32Batches, LossScale, Overflow, has_overflowed
-from ..precision.setup import Setup, fallback, half_forwards, is_about_dtypes
+from ..precision.setup import Setup, fallback, half_forwards, is_about_dtypes, stored_forwards
 from ..snapshot.gradients import DroppedZeros
 from ..snapshot.snapshot import Snapshot
 from ..snapshot.state_index import IdentityCheck
@@ -77,8 +76,7 @@ class HalfState:
 
     def forwards(self, learn: Learner, setup: Setup) -> dict[nn.Module, Callable]:
         "The forward methods for the model of `learn` as it is now."
-        dtypes = self.stored_half and tuple(weight.dtype for weight in learn.model.parameters())  # Unfreezing shows
-        key = learn.model, learn.model.training, setup, self.narrows, dtypes
+        key = learn.model, learn.model.training, setup, self.narrows
         if key not in self._built or not self._built[key].is_current():
             flow = self._flow(learn.model, learn.xb)
             self._built[key] = _Forwards(learn.model, setup, flow if self.narrows else flow.as_autocast(learn.model))
@@ -86,7 +84,7 @@ class HalfState:
 
     def widest_forwards(self, model: nn.Module) -> dict[nn.Module, Callable]:
         "Those for fp32. A model that is stored in half precision allows no more than autocast in its own dtype."
-        return {model: UnderAutocast(model.forward, model, self.stored_half)} if self.stored_half else {}
+        return stored_forwards(model, self.stored_half) if self.stored_half else {}
 
     def _flow(self, model: nn.Module, inputs: tuple) -> Flow:
         traced, flow = self._flows.get(model.training, (None, None))
@@ -106,12 +104,15 @@ class HalfBatch(Strategy):
         self._learn, self._state, self._setup, self._use = learn, state, setup, use
         self._first_node, self._forward_scope, self._done = next_node_number(), ExitStack(), False
         self._in_half, self.compiles = setup.dtype is not torch.float32, setup.compiled
+        self._has_masters = state.stored_half is not None  # A validation in mid-batch resets `state`
 
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
         learn, state = self._learn, self._state
         self._forwards = state.forwards(learn, self._setup) if self._in_half else state.widest_forwards(learn.model)
         self._beyond_reach = snapshot.beyond_reach
+        if self._has_masters and learn.training:  # Now, while a lack of memory can still be undone
+            state.masters.make(weight for weight in optimized_weights(learn.opt) if weight.requires_grad)
         with zero_grad_replaced(learn.opt, state.dropped.drop), self._forward_scope:  # Dropping beats zeroing
             self._forward_scope.enter_context(forwards_replaced(self._forwards))
             yield
@@ -123,7 +124,7 @@ class HalfBatch(Strategy):
 
     def after_forward(self) -> None:
         self._forward_scope.close()  # The loss and the callbacks find the model as the user made it
-        if self._state.stored_half:  # Apart from its masters, which do not mix with its other weights
+        if self._state.stored_half:  # Except that it still takes the batch's fp32 inputs
             self._forward_scope.enter_context(forwards_replaced(self._state.widest_forwards(self._learn.model)))
 
     def backward(self, run: Callable[[], None]) -> None:
@@ -140,6 +141,8 @@ class HalfBatch(Strategy):
             with forwards_replaced(self._forwards), torch.autograd.set_multithreading_enabled(False):
                 run()
             learn.loss_grad = loss
+            if self._has_masters:  # Before they are unscaled or added up
+                cast_gradients(weights_of(learn), torch.float32)
 
         if not self._is_scaled():
             return run_from(loss)
@@ -148,6 +151,13 @@ class HalfBatch(Strategy):
         self._state.scale.backward(loss, partial(run_from, retain_graph=retain_graph), weights_of(learn))
         if retain_graph:
             detach_pass(learn, since=self._first_node)
+
+    def step(self, run: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        if not self._has_masters:
+            return run()
+        with self._state.masters.in_place_of(w for w in optimized_weights(self._learn.opt) if w.grad is not None):
+            run()
 
     def remedy_for(self, error: Exception) -> Remedy | None:
         remedy = self._safer_way(error)

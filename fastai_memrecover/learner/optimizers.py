@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['parameter_groups', 'optimized_weights', 'optimizer_state', 'clear_state', 'state_tensors', 'cast_state',
-           'state_to_come', 'step_needs', 'uses_only_operations', 'one_weight_at_a_time', 'Hyperparameters', 'is_plain',
-           'step_functions', 'progress_of_step', 'zero_grad_replaced']
+           'forget_fp16_state', 'state_to_come', 'step_needs', 'uses_only_operations', 'one_weight_at_a_time',
+           'Hyperparameters', 'is_plain', 'step_functions', 'progress_of_step', 'zero_grad_replaced']
 
 # %% ../../nbs/learner/optimizers.ipynb #097147d8
 from collections.abc import Callable, Iterable, Iterator
@@ -63,13 +63,27 @@ def state_tensors(opt: Any, device: torch.device) -> list[Tensor]:
     return tensors_in([kept, [[*group] for group in vars(opt).get("slow_weights") or ()]])
 
 
-def cast_state(opt: Any) -> None:
-    "Give what `opt` keeps for each weight that weight's dtype, as torch's optimizers and the fused kernels insist."
-    state = optimizer_state(opt)
+def _floating_state(opt: Any, weight: Tensor) -> list[Tensor]:
+    kept = [value for name, value in optimizer_state(opt).get(weight, {}).items() if name != "step"]
+    return [tensor for tensor in tensors_in(kept) if tensor.is_floating_point() and tensor.ndim >= min(weight.ndim, 1)]
+
+
+def cast_state(opt: Any, dtype: torch.dtype) -> None:
+    "Give `dtype` to what `opt` keeps for weights of that dtype, as torch's optimizers and the fused kernels insist."
     for weight in optimized_weights(opt):
-        for kept in tensors_in([value for name, value in state.get(weight, {}).items() if name != "step"]):
-            if kept.is_floating_point() and kept.dtype is not weight.dtype and kept.shape == weight.shape:
-                kept.data = kept.data.to(weight.dtype)
+        for kept in _floating_state(opt, weight) if weight.dtype is dtype else ():
+            if kept.dtype is not dtype:
+                kept.data = kept.data.to(dtype)
+
+
+def forget_fp16_state(opt: Any) -> bool:
+    "Drop the next step's state that is in fp16, where Adam's squares round to zero. Returns whether there was any."
+    stepped = (weight for weight in optimized_weights(opt) if weight.grad is not None)
+    spoilt = [weight for weight in stepped if any(x.dtype is torch.float16 for x in _floating_state(opt, weight))]
+    for kept in (optimizer_state(opt)[weight] for weight in spoilt):
+        for name in [name for name, value in kept.items() if name == "step" or isinstance(value, Tensor)]:
+            del kept[name]
+    return bool(spoilt)
 
 
 def _averages(opt: Any, hypers: dict[str, Any]) -> int:

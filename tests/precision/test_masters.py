@@ -13,6 +13,7 @@ from fastai_memrecover import HalfPrecision, OOMBackoff, convert_to_half
 
 from cards import Card, FailOnce
 from learners import DEVICES, DTYPES, assert_same, convnet, make_learner, resnet, torch_optimizer, vectors
+from real_limits import in_its_own_process, limited
 
 OPTIMIZERS = pytest.mark.parametrize("opt_func", [Adam, torch_optimizer(torch.optim.AdamW)], ids=["fastai", "torch"])
 
@@ -22,7 +23,7 @@ def deep():
 
 
 def stored_in(dtype, model=deep, data=vectors, frozen=(), **options):
-    learn = make_learner(model, data, items=(16 * 40, 16), dtype=torch.float32, **options)
+    learn = make_learner(model, data, dtype=torch.float32, **{"items": (16 * 40, 16)} | options)
     learn.model.to(dtype)
     learn.create_opt()
     for index in frozen:
@@ -76,7 +77,8 @@ def test_the_model_is_its_own_between_batches_and_trains_on_without_the_callback
     )
     learn.save("half")
     learn.load("half").fit(1, 1e-4, cbs=HalfPrecision)
-    learn.fit(1, 0.0, cbs=Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x.to(dtype),))))
+    if dtype is torch.bfloat16 or opt_func is Adam:  # On its own, torch's Adam gives NaN in fp16
+        learn.fit(1, 0.0, cbs=Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x.to(dtype),))))
     assert seen == {dtype}
 
 
@@ -155,3 +157,99 @@ def test_a_converted_model_trains(model, dtype):
     torch.testing.assert_close(learn.recorder.losses, exact.recorder.losses, rtol=0.03, atol=0, check_dtype=False)
     assert [w.dtype for w in learn.model.parameters()] == [w.dtype for w in called.parameters()]
     assert learn.model(torch.ones(2, 3, 8, 8)).dtype is torch.float32
+
+
+def rare_words(dtype, opt_func):
+    def model():
+        return nn.Sequential(nn.Embedding(500, 16), nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 3))
+
+    return stored_in(dtype, model, lambda n: (torch.randint(500, (n,)), torch.randint(3, (n,))), opt_func=opt_func)
+
+
+@pytest.mark.parametrize("loads", [False, True])
+def test_adams_averages_are_not_rounded_to_fp16(loads):
+    exact, learn = (rare_words(torch.float16, torch_optimizer(torch.optim.AdamW)) for _ in range(2))
+    start = flat(exact.model.float())
+    for each in exact, learn.add_cb(HalfPrecision(torch.float16)):
+        torch.manual_seed(0)
+        each.fit(1, 1e-3)
+        if loads:
+            each.save("first")
+            each.load("first")
+        each.fit(1, 1e-3)
+    assert (flat(learn.model) - flat(exact.model)).norm() < 0.1 * (flat(exact.model) - start).norm()
+
+
+def test_averages_that_were_loaded_in_fp16_start_anew(capsys):
+    learn = rare_words(torch.float16, torch_optimizer(torch.optim.AdamW))
+    learn.fit(1, 1e-3, cbs=HalfPrecision)
+    learn.save("first")
+    start = flat(learn.load("first").model)
+    learn.fit(1, 1e-3, cbs=HalfPrecision)
+    assert (flat(learn.model) - start).abs().max() < 0.05
+    assert capsys.readouterr().out.count("starting them anew") == 1
+
+
+@pytest.mark.parametrize("event", ["after_pred", "after_loss", "before_step", "after_step"])
+@OPTIMIZERS
+@DTYPES
+def test_inside_a_batch_the_model_is_as_it_is_stored(dtype, opt_func, event):
+    def use(callback):
+        assert {each.dtype for each in callback.learn.model.parameters()} == {dtype}
+        seen.append(callback.learn.model[0](callback.x.to(dtype)).dtype)
+
+    learn, seen = stored_in(dtype, opt_func=opt_func), []
+    learn.fit(1, cbs=[HalfPrecision, Callback(**{event: use})])
+    assert set(seen) == {dtype}
+
+
+@OPTIMIZERS
+@DTYPES
+def test_predicting_between_accumulated_batches_changes_nothing(dtype, opt_func):
+    def predict(callback):
+        if callback.training and callback.iter == 2:
+            kept = {name: getattr(callback.learn, name) for name in ("dl", "xb", "yb", "epoch", "loss", "n_epoch")}
+            with torch.random.fork_rng(), callback.learn.removed_cbs([callback.recorder]):
+                callback.learn.get_preds(inner=True)
+            vars(callback.learn).update(kept, training=True)
+            callback.model.train()
+
+    def train(*cbs):
+        learn = stored_in(dtype, opt_func=opt_func, cbs=[HalfPrecision, GradientAccumulation(32), *cbs])
+        learn.fit(1)
+        return flat(learn.model)
+
+    assert train(Callback(after_batch=predict)).equal(train())
+
+
+@OPTIMIZERS
+@DTYPES
+def test_spectral_norm_and_freezing_with_a_gradient_pending(dtype, opt_func):
+    def freeze(callback):
+        callback.model[1].requires_grad_(callback.iter < 3)
+
+    def model():
+        return nn.Sequential(nn.utils.spectral_norm(nn.Linear(6, 32)), nn.Linear(32, 32), nn.Linear(32, 3))
+
+    exact, learn = (stored_in(dtype, model, opt_func=opt_func) for _ in range(2))
+    start = flat(exact.model.float())
+    for each, cbs in (exact, []), (learn, [HalfPrecision]):
+        torch.manual_seed(0)
+        each.fit(1, 1e-3, cbs=[*cbs, GradientAccumulation(32), Callback(before_batch=freeze)])
+    assert (flat(learn.model) - flat(exact.model)).norm() < 0.2 * (flat(exact.model) - start).norm()
+
+
+@DEVICES
+@in_its_own_process
+def test_a_large_table_and_its_master_in_little_memory(device):
+    def train(*cbs):
+        learn = stored_in(torch.bfloat16, table, lambda n: torch.randint(3, (2, n)), device=device, items=(6, 2), bs=2)
+        learn.model.to(device)
+        with limited(280 if cbs else 4000, device):
+            learn.fit(2, cbs=[HalfPrecision, *cbs])
+        return learn.model[0].weight[:3].detach().clone()
+
+    def table():
+        return nn.Sequential(nn.Embedding(2**15, 512), nn.Linear(512, 3))
+
+    torch.testing.assert_close(train(OOMBackoff), train())

@@ -32,6 +32,17 @@ class Exchanging(nn.SyncBatchNorm):
         return x
 
 
+class Lopsided(nn.Module):
+    "Stored in bf16, with a layer that only one rank uses."
+
+    def __init__(self):
+        super().__init__()
+        self.body, self.extra = convnet().bfloat16(), nn.Linear(3, 3).bfloat16()
+
+    def forward(self, x):
+        return self.extra(self.body(x)) if torch.distributed.get_rank() else self.body(x)
+
+
 def work(rank, port, device):
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), WORLD_SIZE="2", RANK=str(rank), LOCAL_RANK="0")
     os.environ.update(ACCELERATE_USE_CPU=str(device == "cpu"), OMP_NUM_THREADS="1")
@@ -60,6 +71,10 @@ def work(rank, port, device):
     torch.testing.assert_close(outcome(train(cramped(5), OOMBackoff)), expected, rtol=1e-9, atol=1e-9)
     half = train(cramped(5), OOMBackoff, HalfPrecision, dtype=torch.float32).model.state_dict()
     torch.testing.assert_close(half, expected["model"], rtol=0, atol=2e-4, check_dtype=False)
+
+    for weight in train(Lopsided, HalfPrecision, dtype=torch.bfloat16).model.parameters():
+        torch.distributed.broadcast(first := weight.detach().float(), 0)
+        assert first.equal(weight.float())
 
     cbs = [OOMBackoff, FailOnce("forward", [1] if rank else [])]
     if device == "cpu":  # DDP refuses SyncBatchNorm there, so it goes in afterwards

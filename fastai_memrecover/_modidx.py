@@ -1183,6 +1183,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming._StepAfterReturn.__call__': ( 'learner/streaming.html#_stepafterreturn.__call__',
                                                                                                                         'fastai_memrecover/learner/streaming.py'),
+                                                     'fastai_memrecover.learner.streaming._StepAfterReturn.__func__': ( 'learner/streaming.html#_stepafterreturn.__func__',
+                                                                                                                        'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming._StepAfterReturn.__get__': ( 'learner/streaming.html#_stepafterreturn.__get__',
                                                                                                                        'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming._StepAfterReturn.__init__': ( 'learner/streaming.html#_stepafterreturn.__init__',

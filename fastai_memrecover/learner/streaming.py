@@ -43,9 +43,14 @@ class _StepAfterReturn:
 
     def __init__(self, opt: Any) -> None:
         self.opt, self.own = opt, vars(opt).get("step")  # torch's schedulers put one there too
-        self.is_due, self.__func__ = True, self
+        self.is_due = True
 
-    def __get__(self, *_: Any) -> Callable:  # With `__func__`, what a new scheduler needs to wrap this like a method
+    @property
+    def __func__(self) -> Callable:
+        "With `__get__`, this lets a new scheduler take it apart and bind it again, as it does with a method."
+        return self
+
+    def __get__(self, *_: Any) -> Callable:
         return self
 
     def remove(self) -> None:

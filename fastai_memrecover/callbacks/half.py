@@ -20,12 +20,19 @@ from .guard import Guard
 from .half_strategy import HalfBatch, HalfState
 from ..core.backends import backend_of
 from ..core.device import device_of
+from ..core.interrupts import InterruptGuard
 from ..core.patching import Around
 from ..core.torch_internals import next_node_number
 from ..learner.fused import fused_step
-from ..learner.optimizers import cast_state, forget_fp16_state, is_plain, optimized_weights
+from fastai_memrecover.learner.optimizers import (
+    cast_state,
+    forget_fp16_state,
+    is_plain,
+    optimized_weights,
+    ties_state_to_weights,
+)
 from ..learner.output import say
-from ..learner.streaming import is_streamed
+from ..learner.streaming import state_at_hand
 from ..learner.wrapping import WrappingCallback
 from ..plan.retry import Strategy
 from ..precision.batchnorm import forget_failures
@@ -137,7 +144,7 @@ class HalfPrecision(WrappingCallback):
         in_fp16 = [w for w in self.learn.model.parameters() if w.requires_grad and w.dtype is torch.float16]
         if in_fp16 and self.learn.opt is None:
             self.learn.create_opt()
-        with self._state.masters.in_place_of(() if is_plain(self.learn.opt) else in_fp16):
+        with self._state.masters.in_place_of(in_fp16 if ties_state_to_weights(self.learn.opt) else ()):
             return load(*args, **kwargs)
 
     def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
@@ -147,9 +154,14 @@ class HalfPrecision(WrappingCallback):
             stage(run, name, *args, **kwargs)
         finally:
             if name == "fit":
-                cast_gradients(self.learn.model.parameters(), None)
-                if not (is_plain(opt := self.learn.opt) or is_streamed(opt)):  # fastai's steps take any dtypes
-                    cast_state(opt, torch.bfloat16)
+                self._round_to_stored()
+
+    def _round_to_stored(self) -> None:
+        cast_gradients(self.learn.model.parameters(), None)
+        opt = self.learn.opt
+        if ties_state_to_weights(opt) and any(weight.dtype is torch.bfloat16 for weight in optimized_weights(opt)):
+            with InterruptGuard(), state_at_hand(opt):
+                cast_state(opt, torch.bfloat16)
 
     def after_batch(self) -> None:
         "Spare `Recorder` from waiting for the step to end."

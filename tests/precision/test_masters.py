@@ -6,10 +6,11 @@ from functools import partial
 import pytest
 import torch
 from fastai.callback.all import Callback, GradientAccumulation
-from fastai.optimizer import Adam
+from fastai.optimizer import Adam, ranger
 from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, convert_to_half
+from fastai_memrecover.learner.streaming import is_streamed, send_state_away
 
 from cards import Card, FailOnce
 from learners import DEVICES, DTYPES, assert_same, convnet, make_learner, resnet, torch_optimizer, vectors
@@ -253,3 +254,21 @@ def test_a_large_table_and_its_master_in_little_memory(device):
         return nn.Sequential(nn.Embedding(2**15, 512), nn.Linear(512, 3))
 
     torch.testing.assert_close(train(OOMBackoff), train())
+
+
+@pytest.mark.parametrize("opt_func", [ranger, torch_optimizer(torch.optim.AdamW)], ids=["Lookahead", "torch"])
+def test_state_that_waits_on_the_host_ends_the_same(opt_func, always_paging, monkeypatch):
+    def wide():
+        return nn.Sequential(nn.Linear(6, 64), *(nn.Linear(64, 64) for _ in range(3)), nn.Linear(64, 3))
+
+    def train(room, *cbs):
+        always_paging(room)
+        learn = stored_in(torch.bfloat16, wide, opt_func=opt_func, items=(48, 16), cbs=[HalfPrecision, *cbs])
+        learn.fit(1)
+        learn.fit(1)
+        return learn
+
+    monkeypatch.setattr("fastai_memrecover.core.backends._QUICKER_TO_TRY", 0)  # So that the claimed room counts
+    away = train(60_000, OOMBackoff, Callback(before_train=lambda callback: send_state_away(callback.learn.opt)))
+    assert is_streamed(away.opt)
+    assert_same(away, train(2**34), check_device=False)

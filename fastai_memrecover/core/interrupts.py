@@ -22,6 +22,11 @@ from .tracebacks import is_ours, only_wraps
 # %% ../../nbs/core/interrupts.ipynb #d8462cc4
 _PATIENCE = 1.0  # Seconds. A double click is one press.
 _FRAGILE_FUNCTIONS, _FRAGILE_MODULES = {"__enter__", "__exit__", "__del__"}, {"contextlib", "weakref", "_weakrefset"}
+_CATCH_ALL = {
+    "fastai.learner": {"_maybe_item", "_try_concat", "load_model"},
+    "fastai.torch_core": {"concat"},
+    "fastcore.basics": {"true", "try_attrs"},
+}
 _waiting: list[tuple[float, Callable[[], Any]]] = []  # When the interrupt came, and what raises it
 
 
@@ -35,7 +40,8 @@ def _must_wait(frame: FrameType | None, outermost: FrameType) -> bool:
     if frame is not None and (is_ours(frame) or frame.f_globals.get("__name__") in _FRAGILE_MODULES):
         return True
     while frame is not None and frame is not outermost.f_back:
-        if frame.f_code.co_name in _FRAGILE_FUNCTIONS or (is_ours(frame) and not only_wraps(frame)):
+        name, swallowing = frame.f_code.co_name, _CATCH_ALL.get(frame.f_globals.get("__name__", ""), ())
+        if name in _FRAGILE_FUNCTIONS or name in swallowing or (is_ours(frame) and not only_wraps(frame)):
             return True
         frame = frame.f_back
     return False

@@ -13,6 +13,7 @@ import pytest
 import torch
 from fastai.callback.core import Callback
 from fastai.layers import Lambda
+from fastai.learner import ValueMetric
 from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, is_in_torch_dispatch_mode
@@ -148,3 +149,17 @@ def test_a_handler_that_a_callback_installs_stays():
     install = Callback(before_train=lambda _: signal.signal(signal.SIGINT, theirs))
     make_learner(mlp, vectors).fit(1, cbs=[OOMBackoff, install])
     assert signal.getsignal(signal.SIGINT) is theirs
+
+
+def test_an_interrupt_that_fastais_recorder_would_swallow_stops_the_fit():
+    class Pressing:
+        def item(self):
+            signal.raise_signal(signal.SIGINT)
+            return 0.0
+
+    def fit(*cbs):
+        make_learner(mlp, vectors, metrics=ValueMetric(Pressing, "pressing")).fit(2, cbs=cbs)
+
+    fit()
+    with pytest.raises(KeyboardInterrupt):
+        fit(CleanUpUnhandledException)

@@ -417,6 +417,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                    'fastai_memrecover/core/interrupts.py'),
                                                    'fastai_memrecover.core.interrupts.InterruptGuard.__exit__': ( 'core/interrupts.html#interruptguard.__exit__',
                                                                                                                   'fastai_memrecover/core/interrupts.py'),
+                                                   'fastai_memrecover.core.interrupts.InterruptGuard._take_back': ( 'core/interrupts.html#interruptguard._take_back',
+                                                                                                                    'fastai_memrecover/core/interrupts.py'),
                                                    'fastai_memrecover.core.interrupts._must_wait': ( 'core/interrupts.html#_must_wait',
                                                                                                      'fastai_memrecover/core/interrupts.py'),
                                                    'fastai_memrecover.core.interrupts._set_handler': ( 'core/interrupts.html#_set_handler',

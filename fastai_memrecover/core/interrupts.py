@@ -71,6 +71,7 @@ class InterruptGuard:
             if callable(handler):
                 self._previous, self._outermost = handler, sys._getframe(1)
                 _set_handler(self)
+                self._previous_hook, sys.unraisablehook = sys.unraisablehook, self._take_back
                 InterruptGuard._is_installed = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -82,9 +83,17 @@ class InterruptGuard:
         elif not _waiting:
             _waiting.append((now, partial(self._previous, number, None)))
 
+    def _take_back(self, dropped: Any) -> None:
+        if isinstance(dropped.exc_value, KeyboardInterrupt):
+            _waiting[:] = [(time.monotonic(), partial(self._previous, signal.SIGINT, None))]
+        else:
+            self._previous_hook(dropped)
+
     def __exit__(self, kind: type | None, *_: Any) -> None:
         if self._previous is not None:
             InterruptGuard._is_installed = False
+            if sys.unraisablehook == self._take_back:
+                sys.unraisablehook = self._previous_hook
             handler: Any = signal.getsignal(signal.SIGINT)
             if handler is self:  # Unless a callback has installed its own
                 _set_handler(self._previous)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
 
 import pytest
@@ -163,3 +164,15 @@ def test_an_interrupt_that_fastais_recorder_would_swallow_stops_the_fit():
     fit()
     with pytest.raises(KeyboardInterrupt):
         fit(CleanUpUnhandledException)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_an_interrupt_in_a_weak_references_callback_stops_the_fit():
+    def press(_):
+        references.append(weakref.ref(set(), lambda _: signal.raise_signal(signal.SIGINT)))
+
+    references, hook = [], sys.unraisablehook
+    make_learner(mlp, vectors).fit(1, cbs=Callback(after_loss=press))
+    with pytest.raises(KeyboardInterrupt):
+        make_learner(mlp, vectors).fit(1, cbs=[CleanUpUnhandledException, Callback(after_loss=press)])
+    assert sys.unraisablehook is hook

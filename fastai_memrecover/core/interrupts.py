@@ -22,26 +22,48 @@ from .tracebacks import is_ours, only_wraps
 # %% ../../nbs/core/interrupts.ipynb #d8462cc4
 _PATIENCE = 1.0  # Seconds. A double click is one press.
 _FRAGILE_FUNCTIONS, _FRAGILE_MODULES = {"__enter__", "__exit__", "__del__"}, {"contextlib", "weakref", "_weakrefset"}
-_CATCH_ALL = {
-    "fastai.learner": {"_maybe_item", "_try_concat", "load_model"},
-    "fastai.torch_core": {"concat"},
-    "fastcore.basics": {"true", "try_attrs"},
-}
 _waiting: list[tuple[float, Callable[[], Any]]] = []  # When the interrupt came, and what raises it
+_raised: list[tuple[KeyboardInterrupt, Callable[[], Any]]] = []  # One that has not left the outermost block yet
+
+
+def _raise(handler: Callable[[], Any]) -> None:
+    _waiting.clear()
+    try:
+        handler()
+    except KeyboardInterrupt as interrupt:
+        _raised[:] = [(interrupt, handler)] if InterruptGuard._is_installed else []
+        raise
+
+
+def _is_being_handled(interrupt: KeyboardInterrupt) -> bool:
+    error = sys.exc_info()[1]
+    while error is not None and error is not interrupt:
+        error = error.__context__
+    return error is interrupt
+
+
+def _was_swallowed(interrupt: KeyboardInterrupt) -> bool:
+    "A traceback begins with the last frame that the error reached."
+    catcher = interrupt.__traceback__ and interrupt.__traceback__.tb_frame
+    return not catcher or is_ours(catcher) or {"KeyboardInterrupt", "BaseException"}.isdisjoint(catcher.f_code.co_names)
 
 
 def deliver_interrupt() -> None:
     "Raise the interrupt that is waiting, if any. Call it where an error from the user's code could come too."
-    if _waiting and current_thread() is main_thread():
-        _waiting.pop()[1]()
+    if (_waiting or _raised) and current_thread() is main_thread():
+        if _raised and not _is_being_handled(_raised[0][0]):
+            interrupt, handler = _raised.pop()
+            if _was_swallowed(interrupt):
+                _raise(handler)
+        if _waiting:
+            _raise(_waiting[0][1])
 
 
 def _must_wait(frame: FrameType | None, outermost: FrameType) -> bool:
     if frame is not None and (is_ours(frame) or frame.f_globals.get("__name__") in _FRAGILE_MODULES):
         return True
     while frame is not None and frame is not outermost.f_back:
-        name, swallowing = frame.f_code.co_name, _CATCH_ALL.get(frame.f_globals.get("__name__", ""), ())
-        if name in _FRAGILE_FUNCTIONS or name in swallowing or (is_ours(frame) and not only_wraps(frame)):
+        if frame.f_code.co_name in _FRAGILE_FUNCTIONS or (is_ours(frame) and not only_wraps(frame)):
             return True
         frame = frame.f_back
     return False
@@ -71,34 +93,25 @@ class InterruptGuard:
             if callable(handler):
                 self._previous, self._outermost = handler, sys._getframe(1)
                 _set_handler(self)
-                self._previous_hook, sys.unraisablehook = sys.unraisablehook, self._take_back
                 InterruptGuard._is_installed = True
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         now = time.monotonic()
         is_overdue = bool(_waiting) and now - _waiting[0][0] > _PATIENCE
         if is_overdue or self._outermost is None or not _must_wait(frame, self._outermost):
-            _waiting.clear()
-            self._previous(number, frame)
+            _raise(partial(self._previous, number, frame))
         elif not _waiting:
             _waiting.append((now, partial(self._previous, number, None)))
-
-    def _take_back(self, dropped: Any) -> None:
-        if isinstance(dropped.exc_value, KeyboardInterrupt):
-            _waiting[:] = [(time.monotonic(), partial(self._previous, signal.SIGINT, None))]
-        else:
-            self._previous_hook(dropped)
 
     def __exit__(self, kind: type | None, *_: Any) -> None:
         if self._previous is not None:
             InterruptGuard._is_installed = False
-            if sys.unraisablehook == self._take_back:
-                sys.unraisablehook = self._previous_hook
             handler: Any = signal.getsignal(signal.SIGINT)
             if handler is self:  # Unless a callback has installed its own
                 _set_handler(self._previous)
             self._outermost = None
             if kind is not None:  # The work has stopped already
                 _waiting.clear()
+                _raised.clear()
         if kind is None:
             deliver_interrupt()

@@ -9,10 +9,11 @@ import sys
 import time
 import weakref
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 import torch
-from fastai.callback.core import Callback
+from fastai.callback.core import Callback, CancelFitException
 from fastai.layers import Lambda
 from fastai.learner import ValueMetric
 from torch import nn
@@ -171,8 +172,39 @@ def test_an_interrupt_in_a_weak_references_callback_stops_the_fit():
     def press(_):
         references.append(weakref.ref(set(), lambda _: signal.raise_signal(signal.SIGINT)))
 
-    references, hook = [], sys.unraisablehook
+    references = []
     make_learner(mlp, vectors).fit(1, cbs=Callback(after_loss=press))
     with pytest.raises(KeyboardInterrupt):
         make_learner(mlp, vectors).fit(1, cbs=[CleanUpUnhandledException, Callback(after_loss=press)])
-    assert sys.unraisablehook is hook
+
+
+@pytest.mark.parametrize("event", ["after_loss", "after_epoch", "after_fit"])
+def test_only_a_handler_that_is_meant_for_it_ends_an_interrupt(event):
+    def careless(_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except:  # noqa: E722
+            return
+
+    def meant(_):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    def fit(press, *cbs):
+        make_learner(mlp, vectors).fit(1, cbs=[*cbs, Callback(**{event: press})])
+
+    fit(careless)
+    with pytest.raises(KeyboardInterrupt):
+        fit(careless, CleanUpUnhandledException)
+    fit(meant, CleanUpUnhandledException)
+
+
+def test_a_callback_can_turn_an_interrupt_into_the_end_of_the_fit():
+    def press(_):
+        try:
+            signal.raise_signal(signal.SIGINT)
+        except KeyboardInterrupt:
+            raise CancelFitException from None
+
+    (learn := make_learner(mlp, vectors)).fit(3, cbs=[OOMBackoff, Callback(after_batch=press)])
+    assert learn.train_iter == 1

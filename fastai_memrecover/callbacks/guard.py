@@ -24,7 +24,7 @@ from ..core.errors import Failure, classify
 from ..core.interrupts import InterruptGuard, deliver_interrupt
 from ..core.torch_internals import stop_workers
 from ..core.tracebacks import release
-from ..learner.calls import entry_points
+from ..learner.calls import open_calls
 from ..learner.freeing import awaiting_debugger, cure_earlier_failures, failure_signs
 from ..learner.optimizers import Hyperparameters, progress_of_step
 from ..learner.output import say
@@ -70,9 +70,6 @@ class Guard(Collaborator):
         super().__init__(owner)
         self._starts: dict[int, _Start] = {}  # By depth, since a callback may call `get_preds` during a fit
 
-    def _entries(self) -> list[FrameType]:
-        return [frame for learn, frame in entry_points(sys._getframe()) if learn is self.learn]
-
     def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
         "Catch what leaves a fit, and raise interrupts only where they do no harm."
         __tracebackhide__ = True
@@ -94,7 +91,7 @@ class Guard(Collaborator):
         __tracebackhide__ = True
         if name == "after_create":
             self._cure()
-        if name not in _OPENING_AND_CLOSING or not (entries := self._entries()):
+        if name not in _OPENING_AND_CLOSING or not (entries := open_calls(self.learn)):
             return fire(name)
         in_fit, handled = entries[0].f_code.co_name == "fit", sys.exc_info()[1]
         if name == "before_fit":
@@ -140,7 +137,7 @@ class Guard(Collaborator):
                 callback.on_clean_up(CleanUp("earlier failure", cure.freed_mib))
 
     def _clean_up(self, error: BaseException) -> None:
-        depth = len(self._entries())
+        depth = len(open_calls(self.learn))
         if (start := self._starts.pop(depth, None)) is None:  # Already done, at the previous event
             return
         start.autocast.restore()

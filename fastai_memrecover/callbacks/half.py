@@ -23,13 +23,14 @@ from ..core.device import device_of
 from ..core.interrupts import InterruptGuard
 from ..core.patching import Around
 from ..core.torch_internals import next_node_number
+from ..learner.calls import open_calls
 from ..learner.fused import fused_step
 from fastai_memrecover.learner.optimizers import (
-    cast_state,
-    forget_fp16_state,
     is_plain,
     optimized_weights,
+    round_state,
     ties_state_to_weights,
+    widen_state,
 )
 from ..learner.output import say
 from ..learner.streaming import state_at_hand
@@ -38,7 +39,7 @@ from ..plan.retry import Strategy
 from ..precision.batchnorm import forget_failures
 from ..precision.masters import cast_gradients, stored_half
 from ..precision.policy import check_dtype, suits_channels_last
-from ..precision.setup import Setup
+from ..precision.setup import Setup, too_narrow_norms
 from ..snapshot.gradients import DroppedZeros, are_zero, set_gradient
 
 # %% ../../nbs/callbacks/half.ipynb #bf0b8e2f
@@ -82,7 +83,10 @@ class HalfPrecision(WrappingCallback):
             raise ValueError("HalfPrecision cannot run in parallel_ctx. Use distrib_ctx for several GPUs.")
         if isinstance(model.forward, Around):
             model.forward.settle(*self.learn.xb)
-        stored = self._state.stored_half = stored_half(model)
+        if stored := stored_half(model):
+            self._widen_norms(stored)
+            stored = stored_half(model)
+        self._state.stored_half = stored
         # A device that is fast in bf16 is as fast in fp16, but not the other way round.
         best = backend.half_dtype if stored is None or backend.half_dtype is torch.float16 else stored
         if (dtype := self.option("dtype", None) or best) is None:
@@ -91,6 +95,11 @@ class HalfPrecision(WrappingCallback):
             self._use_fp32("Half precision fails in every batch")
         else:
             self._use(Setup(dtype, backend.channels_last and suits_channels_last(model), self.option("compile", False)))
+
+    def _widen_norms(self, stored: torch.dtype) -> None:
+        for name in too_narrow_norms(self.learn.model, stored, self.learn.xb):
+            self.learn.model.get_submodule(name).float()
+            say(self.learn, f"model.{name} normalises fp32 values, so it is stored in fp32 from now on.")
 
     def _use(self, setup: Setup) -> None:
         self._secure_gradients()
@@ -131,10 +140,8 @@ class HalfPrecision(WrappingCallback):
 
     def around_step(self, step: Callable) -> None:
         "Take a fused step if there is one for this optimizer."
-        if self._state.masters.are_in_place:
-            if forget_fp16_state(self.learn.opt):
-                say(self.learn, "The optimizer's averages were rounded to fp16, which spoils them: starting them anew.")
-            cast_state(self.learn.opt, torch.float32)
+        if self._state.masters.are_in_place and not widen_state(self.learn.opt):
+            say(self.learn, "The optimizer's averages were rounded to fp16, which spoils them: starting them anew.")
         if not fused_step(self.learn.opt):
             step()
 
@@ -147,34 +154,29 @@ class HalfPrecision(WrappingCallback):
         with self._state.masters.in_place_of(in_fp16 if ties_state_to_weights(self.learn.opt) else ()):
             return load(*args, **kwargs)
 
-    def around_stage(self, stage: Callable, run: Callable, name: str, *args: Any, **kwargs: Any) -> None:
-        "After a fit, leave gradients and state in dtypes that a fit without this callback can go on with."
-        __tracebackhide__ = True
-        try:
-            stage(run, name, *args, **kwargs)
-        finally:
-            if name == "fit":
-                self._round_to_stored()
-
-    def _round_to_stored(self) -> None:
-        cast_gradients(self.learn.model.parameters(), None)
-        opt = self.learn.opt
-        if ties_state_to_weights(opt) and any(weight.dtype is torch.bfloat16 for weight in optimized_weights(opt)):
-            with InterruptGuard(), state_at_hand(opt):
-                cast_state(opt, torch.bfloat16)
-
     def after_batch(self) -> None:
         "Spare `Recorder` from waiting for the step to end."
         if self._state.loss is not None:
             self.learn.loss, self._state.loss = self._state.loss.standing_for(self.learn.loss), None
 
     def after_fit(self) -> None:
-        "Leave gradients as fastai does."
-        self._secure_gradients()
-        self._state.dropped.refill()
-        self._state.end_fit()
+        "Leave gradients as fastai does, unless this only ends a callback's validation inside a fit."
+        if len(open_calls(self.learn)) <= 1:
+            self._secure_gradients()
+            self._state.dropped.refill()
+            self._end_fit()
 
     def on_failure(self) -> None:
         "Let go of the model."
         self._state.dropped = DroppedZeros()
+        self._end_fit()
+
+    def _end_fit(self) -> None:
+        "Leave gradients and state in dtypes that a fit without this callback can go on with."
+        stored = self._state.stored_half
         self._state.end_fit()
+        if stored:
+            cast_gradients(self.learn.model.parameters(), None)
+            if ties_state_to_weights(self.learn.opt):
+                with InterruptGuard(), state_at_hand(self.learn.opt):
+                    round_state(self.learn.opt)

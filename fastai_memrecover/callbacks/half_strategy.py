@@ -42,8 +42,8 @@ def _outline(model: nn.Module) -> tuple:
 
 
 class _Forwards:
-    def __init__(self, model: nn.Module, setup: Setup, flow: Flow) -> None:
-        self.replacements = half_forwards(model, setup, flow)
+    def __init__(self, model: nn.Module, replacements: dict[nn.Module, Callable]) -> None:
+        self.replacements = replacements
         self._links = IdentityCheck([each for m in model.modules() for each in (children_of(m), *backward_hooks(m))])
         self._replaced = self._own_forwards()
 
@@ -76,15 +76,23 @@ class HalfState:
 
     def forwards(self, learn: Learner, setup: Setup) -> dict[nn.Module, Callable]:
         "The forward methods for the model of `learn` as it is now."
-        key = learn.model, learn.model.training, setup, self.narrows
-        if key not in self._built or not self._built[key].is_current():
-            flow = self._flow(learn.model, learn.xb)
-            self._built[key] = _Forwards(learn.model, setup, flow if self.narrows else flow.as_autocast(learn.model))
-        return self._built[key].replacements
+
+        def build() -> dict[nn.Module, Callable]:
+            flow = self._flow(model, learn.xb)
+            return half_forwards(model, setup, flow if self.narrows else flow.as_autocast(model))
+
+        model = learn.model
+        return self._cached(model, (model.training, setup, self.narrows), build)
 
     def widest_forwards(self, model: nn.Module) -> dict[nn.Module, Callable]:
         "Those for fp32. A model that is stored in half precision allows no more than autocast in its own dtype."
-        return stored_forwards(model, self.stored_half) if self.stored_half else {}
+        dtype = self.stored_half
+        return self._cached(model, dtype, partial(stored_forwards, model, dtype)) if dtype else {}
+
+    def _cached(self, model: nn.Module, key: Hashable, build: Callable) -> dict[nn.Module, Callable]:
+        if (model, key) not in self._built or not self._built[model, key].is_current():
+            self._built[model, key] = _Forwards(model, build())
+        return self._built[model, key].replacements
 
     def _flow(self, model: nn.Module, inputs: tuple) -> Flow:
         traced, flow = self._flows.get(model.training, (None, None))
@@ -104,14 +112,13 @@ class HalfBatch(Strategy):
         self._learn, self._state, self._setup, self._use = learn, state, setup, use
         self._first_node, self._forward_scope, self._done = next_node_number(), ExitStack(), False
         self._in_half, self.compiles = setup.dtype is not torch.float32, setup.compiled
-        self._has_masters = state.stored_half is not None  # A validation in mid-batch resets `state`
 
     @contextmanager
     def applied(self, snapshot: Snapshot) -> Iterator[None]:
         learn, state = self._learn, self._state
         self._forwards = state.forwards(learn, self._setup) if self._in_half else state.widest_forwards(learn.model)
         self._beyond_reach = snapshot.beyond_reach
-        if self._has_masters and learn.training:  # Now, while a lack of memory can still be undone
+        if state.stored_half and learn.training:  # Now, while a lack of memory can still be undone
             state.masters.make(weight for weight in optimized_weights(learn.opt) if weight.requires_grad)
         with zero_grad_replaced(learn.opt, state.dropped.drop), self._forward_scope:  # Dropping beats zeroing
             self._forward_scope.enter_context(forwards_replaced(self._forwards))
@@ -141,7 +148,7 @@ class HalfBatch(Strategy):
             with forwards_replaced(self._forwards), torch.autograd.set_multithreading_enabled(False):
                 run()
             learn.loss_grad = loss
-            if self._has_masters:  # Before they are unscaled or added up
+            if self._state.stored_half:  # Before they are unscaled or added up
                 cast_gradients(weights_of(learn), torch.float32)
 
         if not self._is_scaled():
@@ -154,7 +161,7 @@ class HalfBatch(Strategy):
 
     def step(self, run: Callable[[], None]) -> None:
         __tracebackhide__ = True
-        if not self._has_masters:
+        if not self._state.stored_half:
             return run()
         with self._state.masters.in_place_of(w for w in optimized_weights(self._learn.opt) if w.grad is not None):
             run()

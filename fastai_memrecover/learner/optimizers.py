@@ -4,9 +4,8 @@
 
 # %% auto #0
 __all__ = ['parameter_groups', 'optimized_weights', 'optimizer_state', 'clear_state', 'state_tensors', 'ties_state_to_weights',
-           'cast_state', 'forget_fp16_state', 'state_to_come', 'step_needs', 'uses_only_operations',
-           'one_weight_at_a_time', 'Hyperparameters', 'is_plain', 'step_functions', 'progress_of_step',
-           'zero_grad_replaced']
+           'round_state', 'widen_state', 'state_to_come', 'step_needs', 'uses_only_operations', 'one_weight_at_a_time',
+           'Hyperparameters', 'is_plain', 'step_functions', 'progress_of_step', 'zero_grad_replaced']
 
 # %% ../../nbs/learner/optimizers.ipynb #097147d8
 from collections.abc import Callable, Iterable, Iterator
@@ -74,22 +73,26 @@ def _floating_state(opt: Any, weight: Tensor) -> list[Tensor]:
     return [tensor for tensor in tensors_in(kept) if tensor.is_floating_point() and tensor.ndim >= min(weight.ndim, 1)]
 
 
-def cast_state(opt: Any, dtype: torch.dtype) -> None:
-    "Give `dtype` to what `opt` keeps for weights of that dtype."
+def round_state(opt: Any) -> None:
+    "Give bf16 to what `opt` keeps for bf16 weights."
     for weight in optimized_weights(opt):
-        for kept in _floating_state(opt, weight) if weight.dtype is dtype else ():
-            if kept.dtype is not dtype:
-                kept.data = kept.data.to(dtype)
+        for kept in _floating_state(opt, weight) if weight.dtype is torch.bfloat16 else ():
+            kept.data = kept.data.bfloat16()
 
 
-def forget_fp16_state(opt: Any) -> bool:
-    "Drop the next step's state that is in fp16, where Adam's squares round to zero. Returns whether there was any."
-    stepped = (weight for weight in optimized_weights(opt) if weight.grad is not None)
-    spoilt = [weight for weight in stepped if any(x.dtype is torch.float16 for x in _floating_state(opt, weight))]
-    for kept in (optimizer_state(opt)[weight] for weight in spoilt):
-        for name in [name for name, value in kept.items() if name == "step" or isinstance(value, Tensor)]:
-            del kept[name]
-    return bool(spoilt)
+def widen_state(opt: Any) -> bool:
+    "Give fp32 to the next step's state. Returns False if some had to go, since in fp16 Adam's squares round to zero."
+    is_whole = True
+    for weight in (weight for weight in optimized_weights(opt) if weight.grad is not None):
+        narrow = [kept for kept in _floating_state(opt, weight) if kept.element_size() < 4]
+        if any(kept.dtype is torch.float16 for kept in narrow):
+            is_whole, state = False, optimizer_state(opt)[weight]
+            for name in [name for name, value in state.items() if name == "step" or isinstance(value, Tensor)]:
+                del state[name]
+        else:
+            for kept in narrow:
+                kept.data = kept.data.float()
+    return is_whole
 
 
 def _averages(opt: Any, hypers: dict[str, Any]) -> int:

@@ -6,7 +6,6 @@
 __all__ = ['metrics_paged', 'has_metrics_now', 'gathering_paged']
 
 # %% ../../nbs/learner/results.ipynb #cec046e4
-import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
@@ -18,7 +17,7 @@ from ..core.backends import backend_of
 from ..core.device import device_of
 from ..core.patching import attributes_replaced
 from ..core.trees import size_of, tensors_in
-from .calls import entry_points
+from .calls import open_calls
 from ..paging.pager import Pager
 from ..paging.schedule import Schedule
 from ..paging.store import store_of
@@ -48,7 +47,7 @@ def has_metrics_now(learn: Learner) -> bool:
 @contextmanager
 def gathering_paged(learn: Learner) -> Iterator[bool]:
     "Enter this when the batches of `get_preds` are done. Yields whether its copies will go to a temporary file."
-    entries = (frame.f_code.co_name for each, frame in entry_points(sys._getframe()) if each is learn)
+    entries = (frame.f_code.co_name for frame in open_calls(learn))
     gatherers = [vars(each) for each in learn.cbs if isinstance(each, GatherPredsCallback)]
     gathered = tensors_in([each.get(name) for each in gatherers for name in ("inputs", "preds", "targets", "losses")])
     host = torch.device("cpu")

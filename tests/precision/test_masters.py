@@ -78,8 +78,15 @@ def test_the_model_is_its_own_between_batches_and_trains_on_without_the_callback
     )
     learn.save("half")
     learn.load("half").fit(1, 1e-4, cbs=HalfPrecision)
-    if dtype is torch.bfloat16 or opt_func is Adam:  # On its own, torch's Adam gives NaN in fp16
-        learn.fit(1, 0.0, cbs=Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x.to(dtype),))))
+    rounding = Callback(before_batch=lambda cb: setattr(cb.learn, "xb", (cb.x.to(dtype),)))
+    if dtype is torch.bfloat16 or opt_func is Adam:
+        learn.fit(1, 0.0, cbs=rounding)
+    else:  # On its own, torch's Adam ruins fp16 weights. An error leaves them as they are.
+        (stock := stored_in(dtype, opt_func=opt_func)).fit(1, 1e-4, cbs=rounding)
+        before = flat(learn.model)
+        with pytest.raises(RuntimeError, match="dtype"):
+            learn.fit(1, 0.0, cbs=rounding)
+        assert flat(learn.model).equal(before) and not flat(stock.model).isfinite().all()
     assert seen == {dtype}
 
 
@@ -272,3 +279,25 @@ def test_state_that_waits_on_the_host_ends_the_same(opt_func, always_paging, mon
     away = train(60_000, OOMBackoff, Callback(before_train=lambda callback: send_state_away(callback.learn.opt)))
     assert is_streamed(away.opt)
     assert_same(away, train(2**34), check_device=False)
+
+
+@DEVICES
+@DTYPES
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_raw_inputs_are_normalised_before_they_are_rounded(norm, dtype, device, capsys):
+    def model():
+        return nn.Sequential(norm(6), nn.Linear(6, 32), nn.BatchNorm1d(32), nn.Linear(32, 3))
+
+    def prices(count):
+        x = torch.randn(count, 6)
+        return 1e5 + 100 * x, x[:, :3].argmax(1)
+
+    exact, learn = (stored_in(dtype, model, prices, device=device) for _ in range(2))
+    exact.model.float()
+    for each, cbs in (exact, ()), (learn, HalfPrecision):
+        torch.manual_seed(0)
+        each.fit(4, cbs=cbs)
+    torch.testing.assert_close(learn.final_record[:2], exact.final_record[:2], rtol=0, atol=0.02)
+    widened = [name for name, weight in learn.model.named_parameters() if weight.dtype is not dtype]
+    assert widened == ["0.weight", "0.bias"] * (norm is nn.BatchNorm1d)
+    assert capsys.readouterr().out.count("model.0 normalises fp32 values") == bool(widened)

@@ -1205,6 +1205,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                       'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming._device_of': ( 'learner/streaming.html#_device_of',
                                                                                                          'fastai_memrecover/learner/streaming.py'),
+                                                     'fastai_memrecover.learner.streaming._stand_in': ( 'learner/streaming.html#_stand_in',
+                                                                                                        'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming._state_paged': ( 'learner/streaming.html#_state_paged',
                                                                                                            'fastai_memrecover/learner/streaming.py'),
                                                      'fastai_memrecover.learner.streaming.bring_state_back': ( 'learner/streaming.html#bring_state_back',

@@ -69,9 +69,14 @@ class _StepAfterReturn:
         return (self.own or partial(type(self.opt).step, self.opt))(*args, **kwargs)
 
 
+def _stand_in(opt: Any) -> _StepAfterReturn | None:
+    step = None if opt is None else vars(opt).get("step")
+    return step if step and isinstance(step := inspect.unwrap(step), _StepAfterReturn) and step.is_due else None
+
+
 def is_streamed(opt: Any) -> bool:
     "Whether the state of `opt` lives in the store."
-    return opt is not None and isinstance(step := inspect.unwrap(opt.step), _StepAfterReturn) and step.is_due
+    return _stand_in(opt) is not None
 
 
 def can_be_streamed(opt: Any) -> bool:
@@ -85,8 +90,8 @@ def _state_paged(opt: Any, schedule: Schedule, spare: float) -> Iterator[None]:
     device = _device_of(opt)
     with (pager := Pager(device, schedule)).paging():
         try:
-            if is_streamed(opt):
-                inspect.unwrap(opt.step).remove()
+            if stand_in := _stand_in(opt):
+                stand_in.remove()
             pager.adopt(state_tensors(opt, device))
             yield
         finally:

@@ -39,6 +39,7 @@ class RunInParts:
         writes = [partial(home.copy_, copy.to(home.device)) for home, copy in copies]
         for index, values in enumerate([] if facts_of(self._func).writes else results):
             if values is not None:
+                values = values * ((stop - start) / self._cut.length) if self._cut.averages else values
                 writes.append(self._placing(index, values, start, stop))
 
         def keep() -> None:
@@ -92,6 +93,7 @@ class RunInParts:
         kind, count = self._form
         if facts_of(self._func).writes:
             return None if kind is NoneType else self._written[0]
+        self._cut.finish(self._results)
         return kind(map(self._finished, range(count))) if kind in (tuple, list) else self._finished(0)
 
     def _finished(self, index: int) -> Tensor | None:

@@ -88,6 +88,18 @@ def test_the_whole_batchs_result(name, device):
     assert all(str(change).endswith("Results are unchanged.") for change in learn.oom_backoff.history)
 
 
+@pytest.mark.parametrize("name, mib", [("masked BERT", 13), ("T5", 20)])
+@pytest.mark.parametrize("device", ["cpu"])  # On a GPU the prediction must fit
+@in_its_own_process
+def test_a_models_own_loss_on_logits_that_do_not_fit(name, mib, device):
+    "They take 16 MiB."
+    make, _ = CASES[name]
+    check(make, mib, device, exact=True)
+    by_hand = make(bs=1)
+    with limited(mib, device):
+        by_hand.fit(1, cbs=GradientAccumulation(32))
+
+
 def pretrained(dtype, length, **options):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", dtype=dtype)

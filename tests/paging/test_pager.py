@@ -72,8 +72,39 @@ LAYERS = {
     "broadcast": (calling(lambda x: x * x.mean((2, 3), keepdim=True) + x.amax(1)[:, None]), "mul mean amax"),
     "softmax": (calling(lambda x: x.softmax(1) + x.log_softmax(-1)), "_softmax _log_softmax_backward_data"),
     "cross-entropy": (calling(lambda x: F.cross_entropy(x, classes(x), ignore_index=1)), "nll_loss2d_backward"),
-    "unreduced": (calling(lambda x: F.cross_entropy(x, classes(x), reduction="none")), "nll_loss2d_backward"),
+    "attention's softmax": (calling(lambda x: torch.ops.aten._safe_softmax(x, -1)), "_safe_softmax"),
+    "shifts": (calling(lambda x: x.flip(-1).roll((2, -3), (1, 3))), "flip roll"),
+    "zero padding": (calling(lambda x: F.pad(x, (1, -2, 0, 0, 3, 0), value=1.0)), "constant_pad_nd"),
+    "stack": (calling(lambda x: torch.stack([x, x.sin()], 2) + torch.stack([x, x], -3)), "stack"),
+    "slices": (calling(lambda x: x[:, 1:5] + x.unflatten(1, (2, 4))[:, 1]), "slice_backward select_backward"),
+    "totals": (calling(lambda x: x.mean() * x.sum() + x.mean((1, 2, 3)).sum()), "mean sum"),
 }
+
+
+def class_losses(x, reduction):
+    "Whole parts have no target that counts."
+    weight, target = torch.arange(8.0).to(x), classes(x)
+    target[:, :15] = -100
+    rows = F.cross_entropy(x.movedim(1, -1).reshape(-1, 8), target.flatten(), weight, reduction=reduction)
+    return F.cross_entropy(x, target, reduction=reduction).flatten() + rows
+
+
+def elementwise_losses(x, reduction):
+    target, weight = x.detach().flip(-1).sigmoid(), torch.arange(18.0).to(x)
+    losses = F.mse_loss, F.smooth_l1_loss, F.huber_loss, partial(F.binary_cross_entropy_with_logits, pos_weight=weight)
+    total = sum(loss(x, target, reduction=reduction) for loss in losses)
+    return (total + F.binary_cross_entropy(x.sigmoid(), target, weight, reduction=reduction)) / x.numel()
+
+
+for reduction in "mean", "sum", "none":
+    LAYERS[f"cross-entropy, {reduction}"] = (
+        calling(partial(class_losses, reduction=reduction)),
+        "nll_loss_forward nll_loss_backward nll_loss2d_forward nll_loss2d_backward",
+    )
+    LAYERS[f"other losses, {reduction}"] = (
+        calling(partial(elementwise_losses, reduction=reduction)),
+        "mse_loss mse_loss_backward smooth_l1_loss huber_loss_backward with_logits binary_cross_entropy_backward",
+    )
 
 
 @pytest.fixture

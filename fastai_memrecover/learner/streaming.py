@@ -10,7 +10,6 @@ __all__ = ['is_streamed', 'can_be_streamed', 'send_state_away', 'state_at_hand',
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -44,7 +43,7 @@ class _StepAfterReturn:
 
     def __init__(self, opt: Any) -> None:
         self.opt, self.own = opt, vars(opt).get("step")  # torch's schedulers put one there too
-        self.is_due = True
+        self.is_due, self._step = True, opt.step
 
     @property
     def __func__(self) -> Callable:
@@ -66,7 +65,7 @@ class _StepAfterReturn:
             if store.holds(tensor) and tensor.untyped_storage().nbytes() >= SMALLEST_PAGE:
                 tensor.data = tensor.to(device, copy=True)
         self.remove()
-        return (self.own or partial(type(self.opt).step, self.opt))(*args, **kwargs)
+        return self._step(*args, **kwargs)
 
 
 def _stand_in(opt: Any) -> _StepAfterReturn | None:

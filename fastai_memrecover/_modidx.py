@@ -207,6 +207,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                             'fastai_memrecover/callbacks/half_strategy.py'),
                                                            'fastai_memrecover.callbacks.half_strategy.HalfState.forwards': ( 'callbacks/half_strategy.html#halfstate.forwards',
                                                                                                                              'fastai_memrecover/callbacks/half_strategy.py'),
+                                                           'fastai_memrecover.callbacks.half_strategy.HalfState.norms_to_widen': ( 'callbacks/half_strategy.html#halfstate.norms_to_widen',
+                                                                                                                                   'fastai_memrecover/callbacks/half_strategy.py'),
                                                            'fastai_memrecover.callbacks.half_strategy.HalfState.widest_forwards': ( 'callbacks/half_strategy.html#halfstate.widest_forwards',
                                                                                                                                     'fastai_memrecover/callbacks/half_strategy.py'),
                                                            'fastai_memrecover.callbacks.half_strategy._Forwards': ( 'callbacks/half_strategy.html#_forwards',

@@ -39,7 +39,7 @@ from ..plan.retry import Strategy
 from ..precision.batchnorm import forget_failures
 from ..precision.masters import cast_gradients, stored_half
 from ..precision.policy import check_dtype, suits_channels_last
-from ..precision.setup import Setup, too_narrow_norms
+from ..precision.setup import Setup
 from ..snapshot.gradients import DroppedZeros, are_zero, set_gradient
 
 # %% ../../nbs/callbacks/half.ipynb #bf0b8e2f
@@ -97,7 +97,7 @@ class HalfPrecision(WrappingCallback):
             self._use(Setup(dtype, backend.channels_last and suits_channels_last(model), self.option("compile", False)))
 
     def _widen_norms(self, stored: torch.dtype) -> None:
-        for name in too_narrow_norms(self.learn.model, stored, self.learn.xb):
+        for name in self._state.norms_to_widen(self.learn, stored):
             self.learn.model.get_submodule(name).float()
             say(self.learn, f"model.{name} normalises fp32 values, so it is stored in fp32 from now on.")
 

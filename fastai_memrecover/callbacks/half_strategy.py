@@ -18,7 +18,7 @@ from .messages import may_be_repeated
 from ..core.device import device_of
 from ..core.patching import forwards_replaced
 from ..core.torch_internals import backward_hooks, children_of, next_node_number
-from ..core.trees import CONSTANTS
+from ..core.trees import CONSTANTS, tensors_in
 from ..learner.optimizers import optimized_weights, zero_grad_replaced
 from ..learner.output import say
 from ..learner.readback import EarlyCopy
@@ -27,7 +27,14 @@ from ..plan.retry import Remedy, Strategy
 from ..precision.flow import Flow, trace_flow
 from ..precision.masters import MasterWeights, cast_gradients
 from ..precision.scaling import Fp32Batches, LossScale, Overflow, has_overflowed
-from ..precision.setup import Setup, fallback, half_forwards, is_about_dtypes, stored_forwards
+from fastai_memrecover.precision.setup import (
+    Setup,
+    fallback,
+    half_forwards,
+    is_about_dtypes,
+    stored_forwards,
+    too_narrow_norms,
+)
 from ..snapshot.gradients import DroppedZeros
 from ..snapshot.snapshot import Snapshot
 from ..snapshot.state_index import IdentityCheck
@@ -61,6 +68,7 @@ class HalfState:
         self.scale, self.fp32_batches, self.dropped = LossScale(), Fp32Batches(), DroppedZeros()
         self.masters = MasterWeights()
         self._flows: dict[bool, tuple[tuple, Flow]] = {}  # For training and for validation
+        self._wide_enough: dict[bool, tuple] = {}  # Likewise, the outline and dtypes whose BatchNorms needed no change
         self.repeats = False  # Has the user's code run more than once for the batch at hand?
         self.named: set[str] = set()  # The kinds of object beyond an undo's reach that the user has been told of
         self.first_node = 0  # Of the graph, before `before_batch`
@@ -88,6 +96,17 @@ class HalfState:
         "Those for fp32. A model that is stored in half precision allows no more than autocast in its own dtype."
         dtype = self.stored_half
         return self._cached(model, dtype, partial(stored_forwards, model, dtype)) if dtype else {}
+
+    def norms_to_widen(self, learn: Learner, stored: torch.dtype) -> list[str]:
+        "Finding them takes a pass, which every `predict` would otherwise repeat."
+        model = learn.model
+        seen = _outline(model), [x.dtype for x in (*model.parameters(), *model.buffers(), *tensors_in(learn.xb))]
+        if self._wide_enough.get(model.training) == seen:
+            return []
+        names, is_complete = too_narrow_norms(model, stored, learn.xb)
+        if is_complete and not names:
+            self._wide_enough[model.training] = seen
+        return names
 
     def _cached(self, model: nn.Module, key: Hashable, build: Callable) -> dict[nn.Module, Callable]:
         if (model, key) not in self._built or not self._built[model, key].is_current():

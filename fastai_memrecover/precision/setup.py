@@ -115,7 +115,11 @@ def stored_forwards(model: nn.Module, dtype: torch.dtype) -> dict[nn.Module, Cal
     return forwards | {model: UnderAutocast(forwards.get(model, model.forward), model, dtype)}
 
 
-def too_narrow_norms(model: nn.Module, dtype: torch.dtype, inputs: tuple) -> list[str]:
+def too_narrow_norms(
+    model: nn.Module,
+    dtype: torch.dtype,
+    inputs: tuple,
+) -> tuple[list[str], bool]:  # Their names, and whether the trial pass got to its end
     "The BatchNorms of such a model that get fp32 values, such as raw prices, which their statistics could not hold."
 
     def noting(name: str, forward: Callable) -> Callable:
@@ -127,10 +131,11 @@ def too_narrow_norms(model: nn.Module, dtype: torch.dtype, inputs: tuple) -> lis
 
     forwards, found = stored_forwards(model, dtype), dict[str, bool]()
     norms = {name: each for name, each in model.named_modules() if isinstance(each, NormBase) and each in forwards}
-    if norms:
-        with forwards_replaced(forwards | {norm: noting(name, forwards[norm]) for name, norm in norms.items()}):
-            trace_flow(model, inputs, {}, device_of(model))
-    return list(filter(found.get, found))
+    if not norms:
+        return [], True
+    with forwards_replaced(forwards | {norm: noting(name, forwards[norm]) for name, norm in norms.items()}):
+        flow = trace_flow(model, inputs, {}, device_of(model))
+    return list(filter(found.get, found)), flow is not None
 
 
 def half_forwards(model: nn.Module, setup: Setup, flow: Flow) -> dict[nn.Module, Callable]:

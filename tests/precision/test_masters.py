@@ -11,6 +11,7 @@ from torch import nn
 
 from fastai_memrecover import HalfPrecision, OOMBackoff, convert_to_half
 from fastai_memrecover.learner.streaming import is_streamed, send_state_away
+from fastai_memrecover.precision.flow import trace_flow
 
 from cards import Card, FailOnce
 from learners import DEVICES, DTYPES, assert_same, convnet, make_learner, resnet, torch_optimizer, vectors
@@ -301,3 +302,21 @@ def test_raw_inputs_are_normalised_before_they_are_rounded(norm, dtype, device, 
     widened = [name for name, weight in learn.model.named_parameters() if weight.dtype is not dtype]
     assert widened == ["0.weight", "0.bias"] * (norm is nn.BatchNorm1d)
     assert capsys.readouterr().out.count("model.0 normalises fp32 values") == bool(widened)
+
+
+def test_batchnorms_are_checked_again_only_when_dtypes_have_changed(monkeypatch):
+    def model():
+        return nn.Sequential(nn.BatchNorm1d(6), *deep())
+
+    def trace(*args):
+        traces.append(args)
+        return trace_flow(*args)
+
+    learn, traces = stored_in(torch.bfloat16, model, cbs=HalfPrecision), []
+    monkeypatch.setattr("fastai_memrecover.precision.setup.trace_flow", trace)
+    for _ in range(5):
+        learn.validate()
+    assert len(traces) == 2  # Before and after the first layer is widened
+    learn.model.bfloat16()
+    learn.validate()
+    assert learn.model[0].weight.dtype is torch.float32

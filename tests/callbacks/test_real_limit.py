@@ -76,7 +76,8 @@ def train_where_stock_fits(accumulate):
             learn.fit(1)
         return learn
 
-    make_learner(cbs=OOMBackoff).fit(1)  # So that nothing is imported under the limit
+    # Neither imports nor MKL's lasting workspace, which takes 7 MiB on some CPUs, are to count against the limit.
+    make_learner(lambda: nn.Sequential(nn.Linear(6, 1024), nn.Linear(1024, 1024)), vectors, cbs=OOMBackoff).fit(1)
     stock, learn = train(), train(OOMBackoff)
     assert_same(learn, stock, tolerance=0)
     return learn.oom_backoff.history
